@@ -1,0 +1,1 @@
+"""Times torchops beside PyTorch and the memory floor: `python -m benchmarks --help`."""

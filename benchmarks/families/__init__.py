@@ -1,0 +1,1 @@
+"""One module per family, each with a `cases(scale)` that yields its benchmark cases."""

@@ -1,0 +1,118 @@
+"""The jobs that run in child processes.
+
+A faulty kernel ends only its child, and the parent starts another. Each job imports torch for
+itself, so that the parent, which names these functions, never pays for that import.
+"""
+
+import importlib
+import os
+import platform
+import re
+from argparse import Namespace
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from benchmarks.results import FORWARD, WITH_BACKWARD, Row
+
+if TYPE_CHECKING:
+    from benchmarks.case import Case
+    from benchmarks.meters import Meter
+
+
+class Entry(NamedTuple):
+    """What the parent knows of a case."""
+
+    family: str
+    operator: str
+    label: str
+    compiled_peers: tuple[str, ...]
+
+
+@cache
+def _meter(device: str, budget_ms: float | None) -> "Meter":
+    from benchmarks.meters import GpuMeter, Meter
+
+    if device == "cuda":
+        return GpuMeter(1e3 * (budget_ms or 10))
+    return Meter(1e3 * (budget_ms or 30))
+
+
+@cache
+def _cases(family: str, device: str) -> dict[Entry, "Case"]:
+    from benchmarks.case import CPU_SCALE, GPU_SCALE
+
+    module = importlib.import_module(f"benchmarks.families.{family}")
+    return {
+        Entry(family, c.operator, c.label, tuple(p.name for p in c.peers if p.compiled)): c
+        for c in module.cases(GPU_SCALE if device == "cuda" else CPU_SCALE)
+    }
+
+
+def survey(options: Namespace) -> tuple[dict[str, Any], list[Entry]]:
+    """The machine, and the cases that the options select."""
+    import torch
+
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: PyTorch sees no GPU")
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    versions = {"Python": platform.python_version(), "PyTorch": str(torch.__version__)}
+    if device == "cuda":
+        versions |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
+    hardware = _meter(device, options.budget).hardware()
+    entries = [
+        entry
+        for family in options.families
+        for entry, case in _cases(family, device).items()
+        if re.search(options.match, case.name)
+    ]
+    return {"device": device, "hardware": hardware, "versions": versions}, entries
+
+
+def load_compiler() -> None:
+    """Does the compiler's slow start while other processes fill its caches."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    importlib.import_module("torch._inductor.compile_fx")
+    importlib.import_module("torch._inductor.codecache").torch_key()
+
+
+def precompile(entry: Entry, peer_name: str, options: Namespace) -> None:
+    """Runs a compiled peer once, which leaves its kernels in Inductor's caches on disk."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    import torch
+
+    from benchmarks.measure import compile_peer, make_inputs
+    from benchmarks.passes import prepare
+
+    case = _cases(entry.family, options.device)[entry]
+    # The timed process meets the same failure, and reports it in the right row.
+    with suppress(Exception):
+        peer = next(peer for peer in case.peers if peer.name == peer_name)
+        function, inputs = case.driver(compile_peer(peer)), make_inputs(case, options.device)
+        with torch.no_grad():
+            function(*inputs)
+        if case.passes != (FORWARD,):
+            prepare(WITH_BACKWARD, function, inputs, case.linear)()
+        del inputs
+        torch.cuda.empty_cache()
+
+
+def measure(entry: Entry, options: Namespace) -> tuple[list[Row], bool]:
+    """The case's rows, and whether this process can measure another."""
+    from benchmarks.measure import DeviceLostError, Measurement
+
+    meter = _meter(options.device, options.budget)
+    case = _cases(entry.family, options.device)[entry]
+    measurement = Measurement(entry.family, case, meter, options.passes)
+    with suppress(DeviceLostError):
+        measurement.run(options.peers)
+    rows = [row for row in measurement.rows.values() if row.values or row.errors]
+    return rows, meter.is_usable()
+
+
+def profile(entry: Entry, options: Namespace) -> list[str]:
+    from benchmarks.measure import Measurement
+
+    meter = _meter(options.device, options.budget)
+    case = _cases(entry.family, options.device)[entry]
+    return list(Measurement(entry.family, case, meter, options.passes).profile())
