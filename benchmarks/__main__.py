@@ -78,7 +78,7 @@ class _Runner:
 
 def _measure_all(runner: _Runner, entries: Sequence[worker.Entry], run: Run) -> None:
     options, gpu = runner.options, runner.options.device == "cuda"
-    print(table.describe(run.machine), flush=True)
+    print(run.description, table.legend(gpu), sep="\n", flush=True)
     if options.jobs > 0 and options.peers == "all":
         runner.precompile(entries)
     sound = []

@@ -15,6 +15,8 @@ _WIDE_TOLERANCE = 1e-3
 
 
 def _widened(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_widened(item) for item in value]
     if isinstance(value, nn.Module):
         return copy.deepcopy(value).float()
     if isinstance(value, Tensor) and value.dtype in _TOLERANCES:
@@ -62,10 +64,10 @@ def check_agreement(case: Case, peer: Peer, inputs: Sequence[Any]) -> None:
     """
     narrow = [_TOLERANCES[x.dtype] for x in tensors_in(inputs) if x.dtype in _TOLERANCES]
     tolerance = case.tolerance or max(narrow, default=_WIDE_TOLERANCE)
-    wide = [_widened(value) for value in inputs] if narrow else inputs
+    wide = _widened(inputs) if narrow else inputs
     twice = peer.twice_differentiable and peer.eager
-    ours = _derivatives(case.driver(case.ours), inputs, twice)
-    theirs = _derivatives(case.driver(peer.function), wide, twice)
+    ours = _derivatives(case.ours, inputs, twice)
+    theirs = _derivatives(peer.function, wide, twice)
     for (kind, actuals), (_, expecteds) in zip(ours, theirs, strict=True):
         for position, (actual, expected) in enumerate(zip(actuals, expecteds, strict=True)):
             if actual.shape != expected.shape:

@@ -38,6 +38,7 @@ FAST_SECOND_ORDER = gain(3, SECOND_ORDER)
 MEMORY_BOUND = near_floor(FORWARD, BACKWARD, WITH_BACKWARD) + FAST_SECOND_ORDER
 FUSED_ON_CPU = gain(2, FORWARD, WITH_BACKWARD, over="eager")
 _EVERY_CASE = gain(1, *PASSES, over="eager") + gain(1, PEAK)
+_CALL_OVERHEAD = ((FORWARD, Target("native", 3)),)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Peer:
     eager: bool = True
     compiled: bool = True
     twice_differentiable: bool = True
+    cpu_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Case:
     linear: bool = False
     # Judged by the time of eager calls, not of graph replay, and has no floor.
     host_bound: bool = False
-    # Wraps ours and each peer after compiling: a Python loop over time steps, say.
+    # Wraps ours and each peer for timing, after compiling: a Python loop over time steps, say.
     driver: Callable[[Function], Function] = lambda function: function
     # The relative error allowed between ours and a peer, where the input type does not settle it.
     tolerance: float | None = None
@@ -80,23 +82,27 @@ class Case:
     def name(self) -> str:
         return f"{self.operator} {self.label}"
 
+    @property
+    def forward_only(self) -> bool:
+        return self.passes == (FORWARD,)
+
     def targets(self, quantity: str, gpu: bool) -> list[Target]:
         """The case's own targets and those of every case; the strictest against each side."""
         own = self.gpu_targets if gpu else self.cpu_targets
-        chosen = (target for name, target in _EVERY_CASE + own if name == quantity)
+        common = () if own == _CALL_OVERHEAD else _EVERY_CASE
+        chosen = (target for name, target in common + own if name == quantity)
         ascending = sorted(chosen, key=lambda target: target.bound)
         return list({target.against: target for target in ascending}.values())
 
 
 def tiny(case: Case) -> Case:
     """Turns a case with very small inputs into a measure of the cost of one call."""
-    overhead = ((FORWARD, Target("native", 3)),)
     return replace(
         case,
         label=f"{case.label} tiny",
         peers=[replace(peer, compiled=False) for peer in case.peers if peer.eager],
-        gpu_targets=overhead,
-        cpu_targets=overhead,
+        gpu_targets=_CALL_OVERHEAD,
+        cpu_targets=_CALL_OVERHEAD,
         passes=(FORWARD,),
         host_bound=True,
     )

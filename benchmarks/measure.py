@@ -55,8 +55,7 @@ class Measurement:
 
     def __init__(self, family: str, case: Case, meter: Meter, passes: Sequence[str] | None) -> None:
         self._case, self._meter = case, meter
-        forward_only = case.passes == (FORWARD,)
-        wanted = case.passes if passes is None or forward_only else passes
+        wanted = case.passes if passes is None or case.forward_only else passes
         self._passes = [name for name in PASSES if name in wanted]
         memory = [PEAK, SAVED] if WITH_BACKWARD in self._passes else []
         self.rows = {
@@ -85,6 +84,8 @@ class Measurement:
             self._measure_floor()
         first_order = [name for name in self._passes if name not in (GRAD_GRAD, SECOND_ORDER)]
         for peer in case.peers:
+            if peer.cpu_only and self._meter.gpu:
+                continue
             eager, compiled = peer.eager and peers != "none", peer.compiled and peers == "all"
             if eager or compiled:
                 with self._noting_failure(self._passes[0], f"against {peer.name}"):
@@ -144,6 +145,6 @@ class Measurement:
                 floor = Floor(self._case, self._inputs, self._meter)
                 for name in self._passes:
                     self.rows[name].values["floor"] = _rounded(floor.time(name))
-            elif self._passes == [FORWARD]:
+            elif self._case.forward_only:
                 native = partial(torch.neg, torch.ones(8, device=self._meter.device))
                 self._time(self.rows[FORWARD], "native", native, wall=True)

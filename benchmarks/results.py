@@ -73,9 +73,15 @@ class Row:
         """The figures that the targets apply to."""
         return self.wall if self.host_bound and self.wall else self.values
 
-    def gain(self, against: str = "peer") -> float | None:
-        """How many times faster, or smaller, ours is than the best of `against`."""
-        ours, other = self.judged.get("ours"), best(self.judged, against)
+    @property
+    def floor(self) -> float | None:
+        """For a tiny case, this is the time of calling one native operator."""
+        return self.judged.get("floor", self.judged.get("native"))
+
+    @property
+    def gain(self) -> float | None:
+        """How many times faster, or smaller, ours is than the best peer."""
+        ours, other = self.judged.get("ours"), best(self.judged, "peer")
         return other / ours if ours and other else None
 
     def verdict(self) -> str:
@@ -95,6 +101,11 @@ class Run:
     command: str
     machine: dict[str, Any]
     rows: list[Row] = field(default_factory=list)
+
+    @property
+    def description(self) -> str:
+        versions = (f"{name} {version}" for name, version in self.machine["versions"].items())
+        return f"{self.machine['hardware']}; {', '.join(versions)}"
 
     def save(self, path: Path) -> None:
         """Writes one row a line, through a rename so that a killed run leaves a whole file."""

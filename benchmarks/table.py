@@ -1,11 +1,9 @@
-"""Rows as text, for the terminal and for the report."""
-
-from typing import Any
+"""Rows as lines for a terminal."""
 
 from benchmarks.results import Row, best
 
-COLUMNS = ("ours", "floor", "eager", "compiled", "/floor", "gain")
-WALL_COLUMNS = ("wall", "peer wall")
+_COLUMNS = ["ours", "floor", "eager", "compile", "/floor", "gain"]
+_WALL_COLUMNS = ["wall", "peer"]
 LINE_LENGTH = 129
 
 
@@ -15,37 +13,26 @@ def number(value: float | None) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-def headings(gpu: bool) -> tuple[str, ...]:
-    return COLUMNS + WALL_COLUMNS if gpu else COLUMNS
+def legend(gpu: bool) -> str:
+    clock = "graph replay; wall and peer: eager calls" if gpu else "wall time"
+    return f"Microseconds ({clock}). gain: the best peer over ours."
 
 
-def cells(row: Row, gpu: bool) -> list[str]:
-    """The figures under `headings`. A tiny case shows one native operator as its floor."""
-    ours = row.values.get("ours")
-    floor = row.values.get("floor", row.values.get("native"))
-    figures = [ours, floor, best(row.values, "eager"), best(row.values, "compiled")]
-    figures += [ours / floor if ours and floor else None, row.gain()]
-    if gpu:
-        figures += [row.wall.get("ours"), row.wall.get("native", best(row.wall, "peer"))]
-    return [number(figure) for figure in figures]
-
-
-def describe(machine: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    return f"{machine['hardware']}; {versions}"
-
-
-def _line(label: str, quantity: str, figures: list[str], verdict: str) -> str:
-    line = f"{label:<34} {quantity:<9}{''.join(f' {cell:>7}' for cell in figures)}  {verdict}"
+def _line(label: str, quantity: str, cells: list[str], verdict: str) -> str:
+    line = f"{label:<34} {quantity:<9}{''.join(f' {cell:>7}' for cell in cells)}  {verdict}"
     return line[:LINE_LENGTH].rstrip()
 
 
 def heading_line(operator: str, gpu: bool) -> str:
-    short = {"compiled": "compile", "peer wall": "peer"}
-    return _line(operator, "(us)", [short.get(name, name) for name in headings(gpu)], "target")
+    return _line(operator, "", _COLUMNS + _WALL_COLUMNS if gpu else _COLUMNS, "targets")
 
 
 def row_lines(row: Row, gpu: bool) -> list[str]:
     """The row's line, and one more for each failure in it."""
-    failures = [f"    {name}: {error}"[:LINE_LENGTH] for name, error in row.errors.items()]
-    return [_line(f" {row.label}", row.quantity, cells(row, gpu), row.verdict()), *failures]
+    ours, floor = row.values.get("ours"), row.values.get("floor")
+    figures = [ours, row.floor, best(row.values, "eager"), best(row.values, "compiled")]
+    figures += [ours / floor if ours and floor else None, row.gain]
+    if gpu:
+        figures += [row.wall.get("ours"), best(row.wall, "peer")]
+    line = _line(f" {row.label}", row.quantity, [number(x) for x in figures], row.verdict())
+    return [line, *(f"    {name}: {error}"[:LINE_LENGTH] for name, error in row.errors.items())]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from benchmarks.results import FORWARD, WITH_BACKWARD, Row
+from benchmarks.results import WITH_BACKWARD, Row
 
 if TYPE_CHECKING:
     from benchmarks.case import Case
@@ -91,7 +91,7 @@ def precompile(entry: Entry, peer_name: str, options: Namespace) -> None:
         function, inputs = case.driver(compile_peer(peer)), make_inputs(case, options.device)
         with torch.no_grad():
             function(*inputs)
-        if case.passes != (FORWARD,):
+        if not case.forward_only:
             prepare(WITH_BACKWARD, function, inputs, case.linear)()
         del inputs
         torch.cuda.empty_cache()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations_with_replacement
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +30,10 @@ BLOCK = 256
 
 def _total(terms: list[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
+
+
+def _triangle(size: int) -> list[tuple[int, int]]:
+    return [(row, column) for row in range(size) for column in range(row, size)]
 
 
 def _in_blocks(tensor: Tensor, block: int) -> Tensor:
@@ -63,7 +66,7 @@ def _reduce_channels(
         return total if weight is None or per_channel else total * weight
 
     axes = range(len(columns))
-    upper = {(k, m): dot(k, columns[m]) for k, m in combinations_with_replacement(axes, 2)}
+    upper = {(k, m): dot(k, columns[m]) for k, m in _triangle(len(axes))}
     metric = [[upper[min(k, m), max(k, m)] for m in axes] for k in axes]
     return metric, [dot(k, difference) for k in axes]
 
@@ -105,7 +108,7 @@ def equations_by_entries(
         return _total([a * b for a, b in zip(first, second, strict=True)])
 
     scaled = [[dot(column, row) for row in metric] for column in columns]
-    pairs = list(combinations_with_replacement(range(size), 2))
+    pairs = _triangle(size)
     terms = [dot(columns[p], scaled[q]) for p, q in pairs] + [dot(c, pull) for c in columns]
     sums = torch.stack([_in_blocks(term, 4 * BLOCK).sum(2) for term in terms], 1).sum(2).unbind(1)
     upper = {pair: sums[position] for position, pair in enumerate(pairs)}
