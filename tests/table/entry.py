@@ -1,0 +1,65 @@
+"""What the table says about one operator or module."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from support.tensors import is_floating, place
+
+import torchops
+
+# The promises that an operator may be exempt from, by giving a reason in `Operator.exempt`.
+EXEMPTIBLE = {"channels_last", "non_finite", "only_asked_gradients"}
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    formula: Callable
+    # (batch, size) -> float64 CPU arguments by name. `batch` is the first dimension of every
+    # tensor that has one, and `size` sets one or more of the others.
+    sample: Callable
+    # (argument, value) pairs that must be refused when put into the default sample.
+    refuses: tuple
+    # Tells apart several entries for one operator.
+    variant: str = ""
+    # Floating arguments that are not differentiated.
+    constant: tuple = ()
+    # Arguments that may be float32 beside 16-bit ones.
+    float32: tuple = ()
+    # Whether a backward pass scatters with atomics on the GPU.
+    atomics: bool = False
+    exempt: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        if unknown := self.exempt.keys() - EXEMPTIBLE:
+            raise ValueError(f"{self.name} is exempt from unknown promises: {unknown}")
+
+    def __str__(self):
+        return f"{self.name}-{self.variant}" if self.variant else self.name
+
+    @property
+    def function(self):
+        return getattr(torchops, self.name)
+
+    def arguments(self, device, dtype=torch.float64, *, batch=2, size=3):
+        return place(self.sample(batch, size), device, dtype)
+
+    def differentiable(self, arguments):
+        floating = (name for name, value in arguments.items() if is_floating(value))
+        return [name for name in floating if name not in self.constant]
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    settings: dict
+    # () -> float64 CPU tensors to call it with.
+    sample: Callable
+
+    def __str__(self):
+        return self.name
+
+    def build(self, device):
+        module = getattr(torchops, self.name)(**self.settings).to(device, torch.float64)
+        return module, [tensor.to(device) for tensor in self.sample()]
