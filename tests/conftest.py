@@ -25,6 +25,15 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def roomy_gpu():
+    """The GPU, for a test that fills much of its memory."""
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    yield torch.device("cuda")
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder of real-world data, which is not part of the repository."""

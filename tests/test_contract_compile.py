@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.accuracy import assert_all_near
 from support.derivatives import derivatives, named_outputs, with_leaves
-from support.recording import record_passes
+from support.recording import record_calls
 from support.tensors import as_tuple, channels_last, map_tensors, tensors_in
 from table import FAMILIES, every_module, every_operator
 
@@ -98,12 +98,10 @@ def test_opcheck(operator, device):
 @every_operator
 def test_internal_operators_match_their_schemas_and_meta_kernels(operator, device):
     arguments = map_tensors(channels_last, operator.arguments(device, torch.bfloat16))
-    for calls in record_passes(operator.function, arguments, operator.constant):
-        for call in calls:
-            outcome = torch.library.opcheck(
-                call.operator, call.args, call.kwargs, test_utils=("test_schema", "test_faketensor")
-            )
-            assert set(outcome.values()) == {"SUCCESS"}
+    checks = ("test_schema", "test_faketensor")
+    for call in record_calls(operator.function, arguments, operator.constant):
+        outcome = torch.library.opcheck(call.operator, call.args, call.kwargs, test_utils=checks)
+        assert set(outcome.values()) == {"SUCCESS"}
 
 
 @every_operator

@@ -1,12 +1,14 @@
 """Every operator refuses bad arguments by name, and no operator can be made to crash."""
 
+import re
+
 import pytest
 import torch
 from support.accuracy import assert_near
-from support.recording import record_passes
+from support.recording import record_calls
 from support.tensors import place, tensors_in
 from table import every_operator, operators_where
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 REFUSALS = (ValueError, TypeError, IndexError, RuntimeError)
 
@@ -17,7 +19,7 @@ def assert_refused(operator, arguments, name, value):
             function(**arguments | {name: value})
         message = str(refusal.value)
         assert operator.name in message
-        assert name in message.replace(operator.name, "")
+        assert re.search(rf"\b{name}\b", message)
 
 
 def has_several_tensors(operator):
@@ -53,16 +55,7 @@ def test_mixed_devices(operator, device):
 
 def recorded_calls(operator, device):
     arguments = operator.arguments(device, torch.float32)
-    passes = record_passes(operator.function, arguments, operator.constant)
-    return [call for calls in passes for call in calls]
-
-
-def with_one_tensor_changed(call, variants):
-    """The call's (args, kwargs), once for each variant of each of its tensors."""
-    leaves, structure = tree_flatten((call.args, call.kwargs))
-    for position, leaf in enumerate(leaves):
-        for variant in variants(leaf) if torch.is_tensor(leaf) else ():
-            yield tree_unflatten([*leaves[:position], variant, *leaves[position + 1 :]], structure)
+    return record_calls(operator.function, arguments, operator.constant)
 
 
 def damaged(tensor):
@@ -87,7 +80,7 @@ def test_internal_operators_survive_damaged_tensors(operator):
     for call in recorded_calls(operator, "cpu"):
         expected = [output.clone() for output in call.outputs]
         messages = []
-        for args, kwargs in with_one_tensor_changed(call, damaged):
+        for args, kwargs in call.with_one_tensor_changed(damaged):
             try:
                 call.operator(*args, **kwargs)
             except REFUSALS as refusal:
@@ -106,7 +99,7 @@ def test_internal_operators_refuse_a_cpu_tensor_among_gpu_ones(operator):
         return [tensor.cpu()] if tensor.dim() and tensor.numel() else []
 
     for call in recorded_calls(operator, "cuda"):
-        for args, kwargs in with_one_tensor_changed(call, on_cpu):
+        for args, kwargs in call.with_one_tensor_changed(on_cpu):
             tensors = filter(torch.is_tensor, tree_leaves((args, kwargs)))
             if any(tensor.is_cuda for tensor in tensors):
                 with pytest.raises(REFUSALS, match=r"(?i)device|cpu"):

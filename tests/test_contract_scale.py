@@ -3,15 +3,13 @@
 A few problems are repeated along the batch, so each repeat must give the results of those few.
 """
 
-import pytest
 import torch
 from support.accuracy import assert_near
 from support.derivatives import derivatives
-from support.tensors import as_tuple, tensors_in
+from support.tensors import as_tuple, large, tensors_in
 from table import every_operator
 
 PROBLEMS = 7
-GIB = 2**30
 
 
 def repeated(operator, arguments, size, repeats):
@@ -41,17 +39,7 @@ def test_batch_of_70_000(operator, device):
     check_both_ends(operator, arguments, size=1, repeats=10_000, order=2)
 
 
-@pytest.fixture
-def roomy_gpu():
-    if torch.cuda.mem_get_info()[0] < 30 * GIB:
-        pytest.skip("needs 30 GiB of free GPU memory")
-    yield torch.device("cuda")
-    torch.cuda.empty_cache()
-
-
-@pytest.mark.cuda
-@pytest.mark.large
-@pytest.mark.xdist_group("large")
+@large
 @every_operator
 def test_more_than_2_to_the_31_elements(operator, roomy_gpu):
     size = 64

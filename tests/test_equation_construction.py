@@ -8,10 +8,11 @@ from support.accuracy import (
     assert_all_finite,
     assert_identical,
     assert_matches_formula,
+    assert_near,
     assert_values,
 )
 from support.derivatives import derivatives
-from support.tensors import DTYPES, case, normal, place, uniform
+from support.tensors import DTYPES, case, large, normal, place, uniform
 
 import torchops
 
@@ -272,3 +273,18 @@ def test_scratch_memory_does_not_grow_with_the_points(parameters):
     # Enough points that even the smaller problem occupies the whole GPU.
     points = 12_000_000 // parameters
     assert scratch_bytes(3 * points) <= 1.05 * scratch_bytes(points)
+
+
+@large
+def test_one_problem_of_more_than_2_to_the_31_elements(roomy_gpu):
+    """Only the first and last few points are not zero, so those alone give the same results."""
+    ends = place(problem((1, 8, 128, 2, 6)), roomy_gpu, BF16)
+    whole = {}
+    for name, value in ends.items():
+        whole[name] = value.new_zeros(1, 2**23 + 8, *value.shape[2:])
+        whole[name][:, :4], whole[name][:, -4:] = value.chunk(2, 1)
+    expected = derivatives(torchops.equation_construction, ends, order=1)
+    for name, value in derivatives(torchops.equation_construction, whole, order=1).items():
+        if name.startswith("gradient"):
+            value = torch.cat([value[:, :4], value[:, -4:]], 1)
+        assert_near(value, expected[name], name)

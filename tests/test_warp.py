@@ -1,11 +1,10 @@
 import itertools
-import subprocess
-import sys
 
 import pytest
 import torch
 from formulas import gauss_newton as formulas
 from support.accuracy import assert_matches_formula, assert_values
+from support.process import run_in_own_process
 from support.tensors import DTYPES, case, normal, place
 
 import torchops
@@ -55,15 +54,12 @@ def test_index_out_of_range_on_the_cpu(index):
         torchops.warp(torch.ones(3, 2), torch.tensor([[0, index]]), torch.ones(1, 2))
 
 
+def warp_past_the_last_row():
+    ones = torch.ones(3, 2, device="cuda")
+    torchops.warp(ones, torch.full((3, 2), 3, device="cuda"), ones)
+    torch.cuda.synchronize()
+
+
 @pytest.mark.cuda
 def test_index_out_of_range_on_the_gpu():
-    # A device assertion leaves CUDA unusable, so it gets a process of its own.
-    script = """
-import torch, torchops
-ones = torch.ones(3, 2, device="cuda")
-torchops.warp(ones, torch.full((3, 2), 3, device="cuda"), ones)
-torch.cuda.synchronize()
-"""
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert run.returncode != 0
-    assert "device-side assert" in run.stderr
+    assert "device-side assert" in run_in_own_process(warp_past_the_last_row).stderr

@@ -2,7 +2,7 @@
 
 import torch
 
-from support.derivatives import derivatives
+from support.derivatives import derivatives, named_outputs
 from support.tensors import is_floating, place
 
 # Allowed error, in units of eps times the largest value. A 16-bit result is computed in float32
@@ -61,12 +61,16 @@ def run_formula(formula, arguments, **options):
 def assert_matches_formula(function, formula, arguments, **options):
     """Values and gradients are within rounding, plus twice plain PyTorch's error, of float64.
 
-    `options` are those of `derivatives`.
+    `options` are those of `derivatives`, whose results for `function` are returned.
     """
     actual = derivatives(function, arguments, **options)
     exact, plain = run_formula(formula, arguments, **options)
     assert actual.keys() == exact.keys()
-    for name, value in actual.items():
+    # With no gradient to prepare for, a forward pass may take another path.
+    with torch.no_grad():
+        forward_only = named_outputs(function(**arguments))
+    for name, value in [*actual.items(), *forward_only.items()]:
         assert value.dtype == plain[name].dtype, name
         plain_error = largest(plain[name] - exact[name]) if is_floating(value) else 0.0
         assert_near(value, exact[name], name, slack=2 * plain_error)
+    return actual

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from support.derivatives import backward_pass, named_outputs, with_leaves
 
@@ -15,6 +15,14 @@ class Call:
     args: tuple
     kwargs: dict
     outputs: list
+
+    def with_one_tensor_changed(self, variants):
+        """The call's (args, kwargs), once for each variant of each of its tensors."""
+        leaves, structure = tree_flatten((self.args, self.kwargs))
+        for position, leaf in enumerate(leaves):
+            for variant in variants(leaf) if torch.is_tensor(leaf) else ():
+                changed = [*leaves[:position], variant, *leaves[position + 1 :]]
+                yield tree_unflatten(changed, structure)
 
 
 class Recorder(TorchDispatchMode):
@@ -46,8 +54,14 @@ def record_passes(function, arguments, constant=(), only=None):
             latest, probes = backward_pass(latest, asked, create_graph=level == 1)
         passes.append(recorder.calls)
         leaves = leaves | probes
-    for call in (call for calls in passes for call in calls):
+    return passes
+
+
+def record_calls(function, arguments, constant=()):
+    """The calls of all three passes, detached so that they can be replayed."""
+    calls = [call for calls in record_passes(function, arguments, constant) for call in calls]
+    for call in calls:
         call.args, call.kwargs = tree_map_only(
             torch.Tensor, torch.Tensor.detach, (call.args, call.kwargs)
         )
-    return passes
+    return calls

@@ -16,6 +16,11 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
 half_dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=short_name)
 
 
+def large(test):
+    """Marks a test of more than 2^31 elements. `--dist loadgroup` runs these one at a time."""
+    return pytest.mark.cuda(pytest.mark.large(pytest.mark.xdist_group("large")(test)))
+
+
 def case(*values, kernels=False):
     """One row of a sweep. `kernels` puts it in the selection that runs under a sanitizer."""
     marks = [pytest.mark.kernels] if kernels else []

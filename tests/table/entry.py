@@ -10,6 +10,7 @@ import torchops
 
 # The promises that an operator may be exempt from, by giving a reason in `Operator.exempt`.
 EXEMPTIBLE = {"channels_last", "non_finite", "only_asked_gradients"}
+NOT_AN_IMAGE = {"channels_last": "no output is an image"}
 
 
 @dataclass(frozen=True)

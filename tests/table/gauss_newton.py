@@ -2,9 +2,7 @@ import torch
 from formulas import gauss_newton as formulas
 from support.tensors import normal, uniform
 
-from table.entry import Module, Operator
-
-NOT_AN_IMAGE = {"channels_last": "no output is an image"}
+from table.entry import NOT_AN_IMAGE, Module, Operator
 
 
 def equation_sample(batch, size):

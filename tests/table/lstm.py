@@ -1,0 +1,156 @@
+from formulas import lstm as formulas
+from support.tensors import normal, uniform
+
+from table.entry import NOT_AN_IMAGE, Module, Operator
+
+NORM_PARAMETERS = ("gain_ih", "gain_hh", "bias", "gain_cell", "bias_cell")
+
+
+def gates_arguments(rows, width):
+    return {
+        "cell": normal(*rows, width),
+        "gates": normal(*rows, 4 * width),
+        "bias": normal(4 * width),
+        "forget_bias": 0.5,
+    }
+
+
+def gates4_arguments(rows, width):
+    tensors = {name: normal(*rows, width) for name in ("cell", "i", "u", "f", "o")}
+    return tensors | {"forget_bias": 0.5}
+
+
+def concat_arguments(rows, width):
+    return {f"x{quarter}": normal(*rows, width) for quarter in range(4)}
+
+
+def split_arguments(rows, width):
+    return {"x": normal(*rows, 4 * width)}
+
+
+def sparse_relu_arguments(rows, width):
+    """With no element close to the threshold, where rounding could flip its derivative."""
+    x, alpha = normal(*rows, width), uniform(low=0.4, high=0.8)
+    close = formulas.sparse_relu_margin(x, alpha).abs() < 0.04
+    return {"x": x - 0.125 * close, "alpha": alpha}
+
+
+def layer_norm_arguments(rows, width):
+    return {
+        "cell": normal(*rows, width),
+        "input_products": 2 * normal(*rows, 4 * width) + 1,
+        "hidden_products": normal(*rows, 4 * width),
+        "gain_ih": uniform(4 * width),
+        "gain_hh": uniform(4 * width),
+        "bias": normal(4 * width),
+        "gain_cell": uniform(width),
+        "bias_cell": normal(width),
+        "forget_bias": 0.5,
+        # A few values can have almost no variance, which a small eps would make ill-conditioned.
+        "eps": 1e-5 if width >= 16 else 0.25,
+    }
+
+
+def conv_arguments(batch, channels, *plane):
+    return {
+        "cell": normal(batch, channels, *plane),
+        "gates": normal(batch, 4 * channels, *plane),
+        "hidden_gates": normal(batch, 4 * channels, *plane),
+        "bias": normal(4 * channels),
+        "peephole": normal(3, channels) / 2,
+        "forget_bias": 0.5,
+    }
+
+
+def by_rows(arguments):
+    return lambda batch, size: arguments((batch,), size)
+
+
+def too_long(*names):
+    return tuple((name, normal(13)) for name in names)
+
+
+OPERATORS = [
+    Operator(
+        "lstm_gates",
+        formulas.lstm_gates,
+        by_rows(gates_arguments),
+        refuses=(
+            ("cell", normal()),
+            ("gates", normal(2, 8)),
+            ("gates", normal(2, 13)),
+            ("gates", normal(3, 12)),
+            ("gates", normal(12)),
+            ("bias", normal(3)),
+            ("bias", normal(2, 12)),
+        ),
+        float32=("bias",),
+        exempt=NOT_AN_IMAGE,
+    ),
+    Operator(
+        "lstm_gates4",
+        formulas.lstm_gates4,
+        by_rows(gates4_arguments),
+        refuses=(("i", normal(2, 4)), ("u", normal(1, 3)), ("f", normal(3)), ("o", normal(3, 2))),
+        exempt=NOT_AN_IMAGE,
+    ),
+    Operator(
+        "split4",
+        formulas.split4,
+        by_rows(split_arguments),
+        refuses=(("x", normal(2, 6)), ("x", normal())),
+        exempt=NOT_AN_IMAGE,
+    ),
+    Operator(
+        "concat4",
+        formulas.concat4,
+        by_rows(concat_arguments),
+        refuses=(("x1", normal(2, 4)), ("x2", normal(1, 3)), ("x3", normal(3))),
+        exempt=NOT_AN_IMAGE | {"only_asked_gradients": "its backward is one split4"},
+    ),
+    Operator(
+        "sparse_relu",
+        formulas.sparse_relu,
+        by_rows(sparse_relu_arguments),
+        refuses=(("x", normal()), ("alpha", normal(2))),
+        float32=("alpha",),
+        exempt=NOT_AN_IMAGE,
+    ),
+    Operator(
+        "layer_norm_lstm_gates",
+        formulas.layer_norm_lstm_gates,
+        by_rows(layer_norm_arguments),
+        refuses=(
+            ("input_products", normal(2, 8)),
+            ("hidden_products", normal(3, 12)),
+            *too_long(*NORM_PARAMETERS),
+        ),
+        float32=NORM_PARAMETERS,
+        exempt=NOT_AN_IMAGE,
+    ),
+    Operator(
+        "conv_lstm_gates",
+        formulas.conv_lstm_gates,
+        lambda batch, size: conv_arguments(batch, size, 2, size + 1),
+        refuses=(
+            ("cell", normal(2, 3)),
+            ("gates", normal(2, 8, 2, 4)),
+            ("gates", normal(2, 12, 4, 2)),
+            ("hidden_gates", normal(1, 12, 2, 4)),
+            ("peephole", normal(2, 3)),
+            *too_long("bias", "peephole"),
+        ),
+        float32=("bias", "peephole"),
+    ),
+]
+
+CELL_SIZES = {"input_size": 3, "hidden_size": 5, "forget_bias": 0.5}
+MODULES = [
+    Module("LSTMCell", CELL_SIZES, lambda: [normal(2, 3)]),
+    Module("LayerNormLSTMCell", CELL_SIZES, lambda: [normal(2, 3)]),
+    Module(
+        "ConvLSTMCell",
+        {"in_channels": 3, "hidden_channels": 2, "kernel_size": 3, "peephole": True},
+        lambda: [normal(2, 3, 4, 5)],
+    ),
+]

@@ -1,0 +1,153 @@
+from functools import partial
+
+import pytest
+import torch
+from formulas import lstm as formulas
+from support.accuracy import assert_identical, assert_matches_formula, assert_near
+from support.tensors import channels_last, normal, place
+from table.lstm import MODULES
+from torch.func import functional_call
+
+import torchops
+
+with_and_without_bias = pytest.mark.parametrize("bias", [True, False], ids=["bias", "no_bias"])
+every_cell = pytest.mark.parametrize("entry", MODULES, ids=str)
+
+
+def as_formula(module):
+    return lambda input, state, **parameters: functional_call(module, parameters, (input, state))
+
+
+def check_three_steps(module, formula, input_shape, state_shape, device, layout=lambda x: x):
+    """Compares a short loop, with random parameters, through its second derivatives."""
+
+    def loop(step, inputs, hidden, cell, **parameters):
+        state = layout(hidden), layout(cell)
+        for input in inputs:
+            state = step(layout(input), state, **parameters)
+        return state
+
+    arguments = {name: normal(*value.shape) / 2 for name, value in module.named_parameters()}
+    arguments |= {"hidden": normal(*state_shape), "cell": normal(*state_shape)}
+    arguments = place(arguments | {"inputs": normal(3, *input_shape)}, device)
+    assert_matches_formula(partial(loop, as_formula(module)), partial(loop, formula), arguments)
+
+
+@with_and_without_bias
+@pytest.mark.parametrize("batch", [(), (1,), (4,)], ids=str)
+def test_lstm_cell_has_the_derivatives_of_pytorchs(device, bias, batch):
+    ours, theirs = torchops.LSTMCell(3, 5, bias), torch.nn.LSTMCell(3, 5, bias)
+    check_three_steps(ours, as_formula(theirs), (*batch, 3), (*batch, 5), device)
+
+
+@with_and_without_bias
+def test_lstm_cell_loads_pytorchs_state_dict(device, bias):
+    theirs = torch.nn.LSTMCell(20, 33, bias)
+    ours = torchops.LSTMCell(20, 33, bias, device=device, dtype=torch.float32)
+    ours.load_state_dict(theirs.state_dict())
+    input = torch.randn(7, 20)
+    for actual, expected in zip(ours(input.to(device)), theirs(input), strict=True):
+        assert_near(actual, expected)
+
+
+@with_and_without_bias
+def test_lstm_cell_is_initialised_like_pytorchs(bias):
+    def initial_state(library):
+        torch.manual_seed(1)
+        return library.LSTMCell(3, 5, bias).state_dict()
+
+    assert_identical(initial_state(torchops), initial_state(torch.nn))
+
+
+def test_forget_bias_is_added_to_the_forget_gate_only(device):
+    ours, theirs = torchops.LSTMCell(3, 5, forget_bias=1.5), torch.nn.LSTMCell(3, 5)
+    shift = torch.tensor([0, 1.5, 0, 0]).repeat_interleave(5)
+
+    def shifted(input, state, bias_ih, **parameters):
+        return as_formula(theirs)(input, state, bias_ih=bias_ih + shift, **parameters)
+
+    check_three_steps(ours, shifted, (4, 3), (4, 5), device)
+
+
+@with_and_without_bias
+@pytest.mark.parametrize(
+    "settings", [{}, {"forget_bias": 1.5, "eps": 0.01}], ids=["default", "set"]
+)
+def test_layer_norm_cell(device, bias, settings):
+    module = torchops.LayerNormLSTMCell(6, 20, bias, **settings)
+    formula = partial(formulas.layer_norm_lstm_cell, **settings)
+    check_three_steps(module, formula, (4, 6), (4, 20), device)
+
+
+def test_layer_norm_cell_starts_with_unit_gains():
+    state = torchops.LayerNormLSTMCell(3, 5).state_dict()
+    assert {name: tuple(value.shape) for name, value in state.items()} == {
+        "weight_ih": (20, 3),
+        "weight_hh": (20, 5),
+        "bias": (20,),
+        "gain_ih": (20,),
+        "gain_hh": (20,),
+        "gain_cell": (5,),
+        "bias_cell": (5,),
+    }
+    assert all((value == 1).all() for name, value in state.items() if name.startswith("gain"))
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize(
+    ("kernel_size", "bias", "peephole", "forget_bias"),
+    [(3, True, False, 0.0), ((1, 5), False, True, 1.5)],
+    ids=["plain", "peephole"],
+)
+def test_conv_cell(device, layout, kernel_size, bias, peephole, forget_bias):
+    module = torchops.ConvLSTMCell(3, 2, kernel_size, bias, peephole, forget_bias)
+    names = {name for name, _ in module.named_parameters()}
+    assert ("bias" in names, "weight_peephole" in names) == (bias, peephole)
+    formula = partial(formulas.conv_lstm_cell, forget_bias=forget_bias)
+    check_three_steps(module, formula, (2, 3, 4, 5), (2, 2, 4, 5), device, layout)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_conv_cell_keeps_its_layout_from_step_to_step(device, layout):
+    module = torchops.ConvLSTMCell(3, 8, 3, peephole=True).to(device, memory_format=layout)
+    input = torch.randn(2, 3, 4, 5).to(device, memory_format=layout)
+    first = module(input)
+    for tensor in (*first, *module(input, first)):
+        assert tensor.is_contiguous(memory_format=layout)
+
+
+def test_conv_cell_refuses_an_even_kernel():
+    with pytest.raises(ValueError, match="kernel_size"):
+        torchops.ConvLSTMCell(3, 2, (3, 4))
+
+
+@every_cell
+def test_the_default_state_is_zero(device, entry):
+    module, (input,) = entry.build(device)
+    state = module(input)
+    explicit = module(input, tuple(map(torch.zeros_like, state)))
+    for actual, expected in zip(state, explicit, strict=True):
+        assert_near(actual, expected)
+
+
+@every_cell
+def test_a_state_of_the_wrong_size_is_refused(device, entry):
+    module, (input,) = entry.build(device)
+    hidden, cell = module(input)
+    with pytest.raises((ValueError, RuntimeError), match=r"(?i)cell|state"):
+        module(input, (hidden, cell[:, 1:]))
+
+
+@every_cell
+def test_a_loop_trains_under_autocast(device, entry):
+    module, (input,) = entry.build(device)
+    module, input = module.float(), input.float()
+
+    def run(autocast):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+            hidden, _ = module(input, module(input))
+        return hidden.float(), *torch.autograd.grad(hidden.sum(), list(module.parameters()))
+
+    for actual, expected in zip(run(True), run(False), strict=True):
+        assert actual.dtype == torch.float32
+        assert (actual - expected).norm() <= 0.2 * expected.norm()
