@@ -26,8 +26,12 @@ class Bound(torch.nn.Module):
         self.function = operator.function
         self.settings = {name: sample[name] for name in sample.keys() - tensors_in(sample)}
 
-    def forward(self, **tensors):
+    def forward(self, tensors):
         return self.function(**tensors, **self.settings)
+
+
+def gradients(module, tensors, constant):
+    return derivatives(lambda **leaves: module(leaves), tensors, order=1, constant=constant)
 
 
 @every_operator
@@ -37,8 +41,8 @@ def test_compiles_once_for_all_sizes(operator, device):
     for stance, batch, size in [("default", 2, 3), ("fail_on_recompile", 5, 7)]:
         tensors = tensors_in(operator.arguments(device, torch.float32, batch=batch, size=size))
         with torch.compiler.set_stance(stance):
-            actual = derivatives(compiled, tensors, order=1, constant=operator.constant)
-        assert_all_near(actual, derivatives(eager, tensors, order=1, constant=operator.constant))
+            actual = gradients(compiled, tensors, operator.constant)
+        assert_all_near(actual, gradients(eager, tensors, operator.constant))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,17 +57,17 @@ def test_inductor(family, device):
         tensors |= {keys[-1][name]: value for name, value in sample.items()}
         constant += [keys[-1][name] for name in operator.constant]
 
-    def run_all(**tensors):
+    def run_all(tensors):
         outputs = ()
         for call, names in zip(calls, keys, strict=True):
-            outputs += as_tuple(call(**{name: tensors[key] for name, key in names.items()}))
+            outputs += as_tuple(call({name: tensors[key] for name, key in names.items()}))
         return outputs
 
     compiled = torch.compile(run_all, fullgraph=True, options={"compile_threads": 1})
     # Cached graphs outlive a rebuild of the library, and would hide a change to a backward pass.
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        actual = derivatives(compiled, tensors, order=1, constant=constant)
-    assert_all_near(actual, derivatives(run_all, tensors, order=1, constant=constant))
+        actual = gradients(compiled, tensors, constant)
+    assert_all_near(actual, gradients(run_all, tensors, constant))
 
 
 @every_module
@@ -80,10 +84,10 @@ def test_exports_with_dynamic_shapes(operator):
     shapes = torch.export.ShapesCollection()
     for tensor in example.values():
         shapes[tensor] = [torch.export.Dim.AUTO] * tensor.dim()
-    program = torch.export.export(module, (), example, dynamic_shapes=shapes)
+    program = torch.export.export(module, (example,), dynamic_shapes=shapes)
     assert "torch.ops.torchops" in program.graph_module.code
     other = tensors_in(operator.arguments("cpu", batch=5, size=7))
-    assert_all_near(named_outputs(program.module()(**other)), named_outputs(module(**other)))
+    assert_all_near(named_outputs(program.module()(other)), named_outputs(module(other)))
 
 
 @every_operator
