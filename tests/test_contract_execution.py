@@ -51,8 +51,10 @@ def test_inference_mode(operator, device):
 def test_activation_checkpointing(operator, device):
     arguments = operator.arguments(device)
     checkpointed = partial(checkpoint, operator.function, use_reentrant=False)
-    actual = derivatives(checkpointed, arguments, constant=operator.constant)
-    assert_all_near(actual, run(operator, arguments))
+    # A failure inside a checkpoint leaves its hooks on that thread, where they break later tests.
+    with ThreadPoolExecutor(1) as pool:
+        actual = pool.submit(derivatives, checkpointed, arguments, constant=operator.constant)
+    assert_all_near(actual.result(), run(operator, arguments))
 
 
 @every_operator

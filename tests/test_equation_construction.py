@@ -263,6 +263,8 @@ def test_scratch_memory_does_not_grow_with_the_points(parameters):
     def scratch_bytes(points):
         shapes = [(2, parameters), (4, 2), (4,), ()]
         inputs = [torch.ones(2, points, *shape, device="cuda") for shape in shapes]
+        # PyTorch keeps a cuBLAS workspace from the first call on.
+        torchops.equation_construction(*inputs)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torchops.equation_construction(*inputs)
