@@ -15,11 +15,12 @@ from pathlib import Path
 from benchmarks import families, table, worker
 from benchmarks.results import FORWARD, PASSES, Row, Run
 
+_PROGRAM = "python -m benchmarks"
 FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(prog=_PROGRAM, description=__doc__)
     add = parser.add_argument
     add("families", nargs="*", metavar="family", help=f"{', '.join(FAMILIES)} (default: all)")
     add("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
@@ -37,6 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--profile", action="store_true", help="afterwards, print the time of each of our kernels")
     add("--json", type=Path, metavar="FILE", help="write the results here, after every case")
     return parser
+
+
+def _command(arguments: Sequence[str]) -> str:
+    """The command that repeats this run. Where its results went is of no use to a reader."""
+    without_file = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    without_file.add_argument("--json")
+    return shlex.join([*_PROGRAM.split(), *without_file.parse_known_args(arguments)[1]])
 
 
 def _processes(count: int) -> ProcessPoolExecutor:
@@ -120,7 +128,7 @@ def main(arguments: Sequence[str]) -> int:
             return 0
         options.device = machine["device"]
         options.peers = options.peers or ("all" if options.device == "cuda" else "eager")
-        run = Run(f"{parser.prog} {shlex.join(arguments)}".strip(), machine)
+        run = Run(_command(arguments), machine)
         _measure_all(runner, entries, run)
     finally:
         runner.process.shutdown()

@@ -80,8 +80,9 @@ class Measurement:
             return
         wall = peers != "none" or case.host_bound
         self._measure("ours", case.ours, self._passes, wall)
-        if not self.rows[self._passes[0]].errors:
-            self._measure_floor()
+        if self.rows[self._passes[0]].errors:
+            return  # there is nothing to compare
+        self._measure_floor()
         first_order = [name for name in self._passes if name not in (GRAD_GRAD, SECOND_ORDER)]
         for peer in case.peers:
             if peer.cpu_only and self._meter.gpu:

@@ -19,8 +19,9 @@ def legend(gpu: bool) -> str:
 
 
 def _line(label: str, quantity: str, cells: list[str], verdict: str) -> str:
-    line = f"{label:<34} {quantity:<9}{''.join(f' {cell:>7}' for cell in cells)}  {verdict}"
-    return line[:LINE_LENGTH].rstrip()
+    names = _COLUMNS + _WALL_COLUMNS
+    padded = (cell.rjust(max(len(name), 6)) for cell, name in zip(cells, names, strict=False))
+    return f"{label:<31} {quantity:<9} {' '.join(padded)}  {verdict}"[:LINE_LENGTH].rstrip()
 
 
 def heading_line(operator: str, gpu: bool) -> str:

@@ -5,7 +5,6 @@ itself, so that the parent, which names these functions, never pays for that imp
 """
 
 import importlib
-import os
 import platform
 import re
 from argparse import Namespace
@@ -17,6 +16,7 @@ from benchmarks.results import WITH_BACKWARD, Row
 
 if TYPE_CHECKING:
     from benchmarks.case import Case
+    from benchmarks.measure import Measurement
     from benchmarks.meters import Meter
 
 
@@ -49,6 +49,13 @@ def _cases(family: str, device: str) -> dict[Entry, "Case"]:
     }
 
 
+def _measurement(entry: Entry, options: Namespace) -> "Measurement":
+    from benchmarks.measure import Measurement
+
+    case = _cases(entry.family, options.device)[entry]
+    return Measurement(entry.family, case, _meter(options.device, options.budget), options.passes)
+
+
 def survey(options: Namespace) -> tuple[dict[str, Any], list[Entry]]:
     """The machine, and the cases that the options select."""
     import torch
@@ -70,20 +77,22 @@ def survey(options: Namespace) -> tuple[dict[str, Any], list[Entry]]:
 
 
 def load_compiler() -> None:
-    """Does the compiler's slow start while other processes fill its caches."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    """Does the compiler's slow start, without the pool of processes that it would add to ours."""
+    from torch._inductor import codecache, config
+
+    config.compile_threads = 1
     importlib.import_module("torch._inductor.compile_fx")
-    importlib.import_module("torch._inductor.codecache").torch_key()
+    codecache.torch_key()
 
 
 def precompile(entry: Entry, peer_name: str, options: Namespace) -> None:
     """Runs a compiled peer once, which leaves its kernels in Inductor's caches on disk."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     import torch
 
     from benchmarks.measure import compile_peer, make_inputs
     from benchmarks.passes import prepare
 
+    load_compiler()
     case = _cases(entry.family, options.device)[entry]
     # The timed process meets the same failure, and reports it in the right row.
     with suppress(Exception):
@@ -99,20 +108,14 @@ def precompile(entry: Entry, peer_name: str, options: Namespace) -> None:
 
 def measure(entry: Entry, options: Namespace) -> tuple[list[Row], bool]:
     """The case's rows, and whether this process can measure another."""
-    from benchmarks.measure import DeviceLostError, Measurement
+    from benchmarks.measure import DeviceLostError
 
-    meter = _meter(options.device, options.budget)
-    case = _cases(entry.family, options.device)[entry]
-    measurement = Measurement(entry.family, case, meter, options.passes)
+    measurement = _measurement(entry, options)
     with suppress(DeviceLostError):
         measurement.run(options.peers)
     rows = [row for row in measurement.rows.values() if row.values or row.errors]
-    return rows, meter.is_usable()
+    return rows, _meter(options.device, options.budget).is_usable()
 
 
 def profile(entry: Entry, options: Namespace) -> list[str]:
-    from benchmarks.measure import Measurement
-
-    meter = _meter(options.device, options.budget)
-    case = _cases(entry.family, options.device)[entry]
-    return list(Measurement(entry.family, case, meter, options.passes).profile())
+    return list(_measurement(entry, options).profile())

@@ -27,6 +27,7 @@ from benchmarks.results import (
     Target,
 )
 
+SMALL = Scale(2**15)
 MACHINE = {"device": "cuda", "hardware": "Some GPU", "versions": {"PyTorch": "2.11"}}
 # A megabyte in, a megabyte out.
 SINE = Case("sine", "250000 f32", lambda: (leaf(250_000),), torch.sin, [], passes=PASSES)
@@ -42,25 +43,28 @@ def measure(case):
     return measurement.rows
 
 
-SMALL_CASES = [case for family in FAMILIES for case in cases_of(family, Scale(2**15))]
-COMPILED_PEERS = {
-    peer.function: case for case in SMALL_CASES for peer in case.peers if peer.compiled
-}
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_peer_agrees_with_ours(family):
+    differences = []
+    for case in cases_of(family, SMALL):
+        assert any(peer.eager for peer in case.peers), case.name
+        for peer in case.peers:
+            try:
+                check_agreement(case, peer, make_inputs(case, "cpu"))
+            except ValueError as error:
+                differences.append(f"{case.name} against {peer.name}: {error}")
+    assert not differences, "\n".join(differences)
 
 
-@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
-def test_every_peer_agrees_with_ours(case):
-    assert any(peer.eager for peer in case.peers)
-    for peer in case.peers:
-        check_agreement(case, peer, make_inputs(case, "cpu"))
-
-
-@pytest.mark.parametrize("function", COMPILED_PEERS, ids=lambda function: function.__name__)
-def test_every_compiled_peer_traces_whole(function):
-    inputs = make_inputs(COMPILED_PEERS[function], "cpu")
-    torch.compiler.reset()
-    traced = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
-    torch.testing.assert_close(traced(*inputs), function(*inputs))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_compiled_peer_traces_whole(family):
+    cases = cases_of(family, SMALL)
+    examples = {peer.function: case for case in cases for peer in case.peers if peer.compiled}
+    for function, case in examples.items():
+        inputs = make_inputs(case, "cpu")
+        torch.compiler.reset()
+        traced = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
+        torch.testing.assert_close(traced(*inputs), function(*inputs))
 
 
 @pytest.mark.parametrize("scale", [GPU_SCALE, CPU_SCALE], ids=["gpu", "cpu"])
@@ -152,6 +156,7 @@ def test_the_command_prints_a_table_and_saves_json(tmp_path, capsys):
     assert lines[lines.index("se3_exp 8x6 f32: forward") + 1].split()[1] == "us"
     run = Run.load(path)
     assert run.machine["versions"]["PyTorch"] == torch.__version__
+    assert run.command.endswith("--budget 0.1 --profile")
     assert set(run.rows[0].values) == {"ours", "floor", "eager:rodrigues"}
 
 

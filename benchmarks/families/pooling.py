@@ -55,7 +55,6 @@ def pooling(
     cl: bool = False,
     ties: str = "first",
 ) -> Case:
-    """With ties="all" use float32, in which random data has next to no ties."""
     shape, first = _fitted(scale, shape), ties == "first"
     operator, saving = f"max_pool{len(shape) - 2}d", SAVES_LITTLE if first else ()
     ours, peers = getattr(torchops, operator), [Peer("direct", pool)]
@@ -71,6 +70,8 @@ def pooling(
         ON_CPU + saving,
         PASSES,
         linear=first,
+        # The peer follows "first", and even random float32 has a tie in every few million windows.
+        tolerance=None if first else 1e-2,
     )
 
 
