@@ -1,0 +1,87 @@
+#include "core/cpu.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace torchops {
+namespace {
+
+template <class From, class To>
+void convert_each(const From* source, To* target, int64_t count) {
+  vectorized([=](auto /*bytes*/) {
+    TORCHOPS_SIMD
+    for (int64_t i = 0; i < count; ++i) put(target[i], widen(source[i]));
+  });
+}
+
+// Every processor with AVX2 converts float16 in hardware. These return how many elements they did.
+#ifdef __x86_64__
+__attribute__((target("avx,f16c"))) int64_t convert_f16c(const Half* source, float* target,
+                                                         int64_t count) {
+  for (int64_t i = 0; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i));
+    _mm256_storeu_ps(target + i, _mm256_cvtph_ps(halves));
+  }
+  return count / 8 * 8;
+}
+
+__attribute__((target("avx,f16c"))) int64_t convert_f16c(const float* source, Half* target,
+                                                         int64_t count) {
+  for (int64_t i = 0; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(source + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(target + i), halves);
+  }
+  return count / 8 * 8;
+}
+#endif
+
+template <class From, class To>
+void convert_run(const From* source, To* target, int64_t count) {
+  int64_t done = 0;
+#ifdef __x86_64__
+  if constexpr (std::is_same_v<void(From, To), void(Half, float)> ||
+                std::is_same_v<void(From, To), void(float, Half)>) {
+    if (instruction_set() != InstructionSet::baseline) done = convert_f16c(source, target, count);
+  }
+#endif
+  convert_each(source + done, target + done, count - done);
+}
+
+template <class R>
+void convert_from(const void* source, DType dtype, R* target, int64_t count) {
+  if (dtype == DType::boolean) {
+    const auto* flags = static_cast<const uint8_t*>(source);
+    std::transform(flags, flags + count, target, [](uint8_t flag) { return R(flag != 0); });
+    return;
+  }
+  with_storage(dtype, [&](auto type) {
+    convert_run(static_cast<const decltype(type)*>(source), target, count);
+  });
+}
+
+template <class R>
+void convert_to(const R* source, void* target, DType dtype, int64_t count) {
+  with_storage(
+      dtype, [&](auto type) { convert_run(source, static_cast<decltype(type)*>(target), count); });
+}
+
+}  // namespace
+
+void convert(const void* source, DType dtype, float* target, int64_t count) {
+  convert_from(source, dtype, target, count);
+}
+
+void convert(const void* source, DType dtype, double* target, int64_t count) {
+  convert_from(source, dtype, target, count);
+}
+
+void convert(const float* source, void* target, DType dtype, int64_t count) {
+  convert_to(source, target, dtype, count);
+}
+
+void convert(const double* source, void* target, DType dtype, int64_t count) {
+  convert_to(source, target, dtype, count);
+}
+
+}  // namespace torchops

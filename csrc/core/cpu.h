@@ -1,0 +1,178 @@
+// The CPU loop: one body, compiled for each instruction set and chosen at run time.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "core/access.h"
+#include "core/device.h"
+#include "core/simd.h"
+
+// Precedes a loop whose iterations do not depend on each other.
+#ifdef __clang__
+#define TORCHOPS_SIMD _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define TORCHOPS_SIMD _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#endif
+
+namespace torchops {
+
+// Elements of cheap work that are worth another thread.
+constexpr int64_t kGrain = 16384;
+
+namespace detail {
+
+template <class Body>
+__attribute__((flatten, noinline)) void run_baseline(const Body& body) {
+  body(Int<16>{});
+}
+
+#ifdef __x86_64__
+template <class Body>
+__attribute__((flatten, target("avx2,fma"))) void run_avx2(const Body& body) {
+  body(Int<32>{});
+}
+
+template <class Body>
+__attribute__((flatten, target("avx512f,avx512dq,avx512bw,avx512vl,fma"))) void run_avx512(
+    const Body& body) {
+  body(Int<64>{});
+}
+#endif
+
+}  // namespace detail
+
+// Calls body(Int<bytes in a register>), with all that it calls inlined for that instruction set.
+template <class Body>
+void vectorized(const Body& body) {
+#ifdef __x86_64__
+  const InstructionSet set = instruction_set();
+  if (set == InstructionSet::avx512) return detail::run_avx512(body);
+  if (set == InstructionSet::avx2) return detail::run_avx2(body);
+#endif
+  detail::run_baseline(body);
+}
+
+// Threads over [0, count), where each item has `cost` elements of work.
+template <class Body>
+void parallel_ranges(int64_t count, int64_t cost, const Body& body) {
+  parallel_for(count, kGrain / std::max<int64_t>(cost, 1), std::cref(body));
+}
+
+// The same, with body(begin, end) vectorised.
+template <class Body>
+void vectorized_ranges(int64_t count, int64_t cost, const Body& body) {
+  parallel_ranges(count, cost, [&](int64_t begin, int64_t end) {
+    vectorized([&](auto /*bytes*/) { body(begin, end); });
+  });
+}
+
+// Adds body(i, terms)'s N terms to `sums`, for i in [0, count). A fixed number of running sums per
+// term lets the loop vectorise without the compiler's licence to reorder.
+template <class S, int N, class Body>
+TORCHOPS_INLINE void add_terms(int64_t count, S (&sums)[N], const Body& body) {
+  using R = PartOf<S>;
+  using Narrow = Simd<R, 16>;
+  constexpr int kLanes = 16;
+  int64_t i = 0;
+  if (count >= kLanes) {
+    R running[N][kParts<S>][kLanes] = {};
+    for (; i + kLanes <= count; i += kLanes) {
+      TORCHOPS_SIMD
+      for (int lane = 0; lane < kLanes; ++lane) {
+        S terms[N];
+        body(i + lane, terms);
+        TORCHOPS_UNROLL
+        for (int n = 0; n < N; ++n) {
+          running[n][0][lane] += primal(terms[n]);
+          if constexpr (kIsDual<S>) running[n][1][lane] += leading(terms[n]);
+        }
+      }
+    }
+    const auto total = [](const R* lanes) {
+      auto sum = Narrow::load(lanes);
+      TORCHOPS_UNROLL
+      for (int lane = Narrow::lanes; lane < kLanes; lane += Narrow::lanes)
+        sum += Narrow::load(lanes + lane);
+      return Narrow::sum(sum);
+    };
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n)
+      sums[n] += make_scalar<S>(total(running[n][0]), total(running[n][kParts<S> - 1]));
+  }
+  for (; i < count; ++i) {
+    S terms[N];
+    body(i, terms);
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n) sums[n] += terms[n];
+    asm("");  // too short to gain from vectorising
+  }
+}
+
+void convert(const void* source, DType dtype, float* target, int64_t count);
+void convert(const void* source, DType dtype, double* target, int64_t count);
+void convert(const float* source, void* target, DType dtype, int64_t count);
+void convert(const double* source, void* target, DType dtype, int64_t count);
+
+inline const void* advance(const void* data, DType dtype, int64_t count) {
+  return static_cast<const char*>(data) + count * size_of(dtype);
+}
+
+inline void* advance(void* data, DType dtype, int64_t count) {
+  return static_cast<char*>(data) + count * size_of(dtype);
+}
+
+// Presents a short run of a tensor as reals, in place if it has that type, so that loops are
+// compiled for no other type and test no pointer. An absent tensor reads as zeros.
+template <class R>
+class Staging {
+ public:
+  __attribute__((noinline)) const R* read(const void* data, DType dtype, int64_t first,
+                                          int64_t count) {
+    if (data == nullptr) return reserve(count);
+    if (dtype == kDTypeOf<R>) return static_cast<const R*>(data) + first;
+    return copy(data, dtype, first, count);
+  }
+
+  // A private copy, with `slack` more elements that may be read.
+  __attribute__((noinline)) R* copy(const void* data, DType dtype, int64_t first, int64_t count,
+                                    int64_t slack = 0) {
+    R* target = reserve(count + slack);
+    if (data != nullptr) convert(advance(data, dtype, first), dtype, target, count);
+    return target;
+  }
+
+  // Where to put results; `commit` then delivers them.
+  __attribute__((noinline)) R* target(void* data, DType dtype, int64_t first, int64_t count) {
+    const bool direct = data != nullptr && dtype == kDTypeOf<R>;
+    return direct ? static_cast<R*>(data) + first : reserve(count);
+  }
+
+  __attribute__((noinline)) void commit(void* data, DType dtype, int64_t first, int64_t count) {
+    if (data == nullptr || dtype == kDTypeOf<R>) return;
+    convert(buffer_.data(), advance(data, dtype, first), dtype, count);
+  }
+
+ private:
+  R* reserve(int64_t count) {
+    if (static_cast<int64_t>(buffer_.size()) < count) buffer_.resize(count);
+    return buffer_.data();
+  }
+
+  std::vector<R> buffer_;
+};
+
+template <class S>
+using Staged = Reader<S, PartOf<S>, true>;
+
+template <class S>
+struct InputStaging {
+  Staging<PartOf<S>> value, tangent;
+
+  Staged<S> read(const Input& input, DType dtype, int64_t first, int64_t count) {
+    return {value.read(input.value, dtype, first, count),
+            kIsDual<S> ? tangent.read(input.tangent, dtype, first, count) : nullptr};
+  }
+};
+
+}  // namespace torchops

@@ -1,0 +1,153 @@
+// Launching kernels, and what groups of GPU threads do together.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cassert>
+#include <climits>
+#include <stdexcept>
+
+#include "core/access.h"
+#include "core/device.h"
+
+// A device assertion that NDEBUG does not remove.
+#define TORCHOPS_DEVICE_CHECK(condition, message) \
+  if (!(condition)) __assert_fail(message, __FILE__, __LINE__, __func__)
+
+#ifdef NDEBUG
+extern "C" __host__ __device__ void __assert_fail(const char*, const char*, unsigned,
+                                                  const char*) noexcept;
+#endif
+
+namespace torchops {
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xffffffffU;
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that PyTorch does not report it again for its next kernel
+  throw std::runtime_error(std::string("torchops: CUDA error: ") + cudaGetErrorString(status));
+}
+
+struct Grid {
+  int64_t blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  int blocks_y = 1;
+};
+
+// The limit is raised to one fixed value, since threads that launch one kernel share it.
+template <class Kernel>
+void allow_shared_bytes(Kernel* kernel, size_t bytes) {
+  constexpr size_t kAllowedByDefault = 48 * 1024;
+  constexpr size_t kMostStatic = 8 * 1024;
+  if (bytes + kMostStatic <= kAllowedByDefault) return;
+  int device = 0;
+  int most = 0;
+  cudaFuncAttributes attributes;
+  check_cuda(cudaGetDevice(&device));
+  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  most -= static_cast<int>(attributes.sharedSizeBytes);
+  if (attributes.maxDynamicSharedSizeBytes == most) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+}
+
+template <class Kernel, class... Arguments>
+void launch(const Gpu& gpu, Kernel* kernel, const Grid& grid, const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT_MAX) throw std::runtime_error("torchops: too many blocks for one launch");
+  allow_shared_bytes(kernel, grid.shared_bytes);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(grid.blocks, grid.blocks_y);
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(gpu.stream);
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// How many blocks the whole GPU runs at once.
+template <class Kernel>
+int resident_blocks(const Gpu& gpu, Kernel* kernel, int threads, size_t shared_bytes) {
+  allow_shared_bytes(kernel, shared_bytes);
+  int blocks = 0;
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
+  return std::max(blocks, 1) * gpu.multiprocessors;
+}
+
+// The smallest power of two that is at least `count`, up to `most`.
+inline int power_of_two_for(int64_t count, int most = kWarp) {
+  int power = 1;
+  while (power < count && power < most) power *= 2;
+  return power;
+}
+
+// Division of numbers below 2^31 by one that the host knows, as a multiplication.
+struct Divisor {
+  uint32_t divisor = 1, multiplier = 1, shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(int64_t value) : divisor(static_cast<uint32_t>(std::max<int64_t>(value, 1))) {
+    while ((uint64_t{1} << shift) < divisor) ++shift;
+    multiplier = static_cast<uint32_t>((((uint64_t{1} << shift) - divisor) << 32) / divisor + 1);
+  }
+
+  __device__ __forceinline__ int quotient(int n) const {
+    return (__umulhi(n, multiplier) + n) >> shift;
+  }
+
+  // Replaces n by the quotient, and returns the remainder.
+  __device__ __forceinline__ int split(int& n) const {
+    const int whole = quotient(n);
+    const int rest = n - whole * divisor;
+    n = whole;
+    return rest;
+  }
+};
+
+template <class T = char>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ __align__(16) char dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
+__device__ __forceinline__ int64_t global_thread() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+template <class S>
+__device__ __forceinline__ S shuffle_xor(const S& x, int lanes) {
+  const auto value = __shfl_xor_sync(kWholeWarp, primal(x), lanes);
+  return make_scalar<S>(value, kIsDual<S> ? __shfl_xor_sync(kWholeWarp, leading(x), lanes) : value);
+}
+
+// Sums over aligned groups of `lanes` threads, a power of two. The whole warp must call it.
+template <class S, int N>
+__device__ __forceinline__ void sum_over_lanes(S (&values)[N], int lanes = kWarp) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < N; ++i) values[i] += shuffle_xor(values[i], distance);
+  }
+}
+
+template <class S>
+__device__ __forceinline__ S sum_over_lanes(const S& value, int lanes = kWarp) {
+  S values[1] = {value};
+  sum_over_lanes(values, lanes);
+  return values[0];
+}
+
+template <class Body>
+__global__ void for_each_kernel(int64_t count, Body body) {
+  if (global_thread() < count) body(global_thread());
+}
+
+template <class Body>
+void for_each(const Gpu& gpu, int64_t count, const Body& body) {
+  constexpr int kThreads = 128;
+  launch(gpu, for_each_kernel<Body>, {ceil_div(count, kThreads), kThreads}, count, body);
+}
+
+}  // namespace torchops

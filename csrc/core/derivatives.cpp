@@ -1,0 +1,282 @@
+#include "core/derivatives.h"
+
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace torchops {
+namespace {
+
+using detail::tensor_of;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using Positions = c10::SmallVector<int, 8>;
+
+int64_t bit(size_t position) { return int64_t{1} << position; }
+
+bool is_floating(const Tensor& tensor) { return tensor.defined() && tensor.is_floating_point(); }
+
+// The gradients of the arguments at `positions`, from differentiating the reference.
+Tensors reference_gradients(const Operator& op, Stack arguments, const Tensors& output_gradients,
+                            const Positions& positions) {
+  const bool create_graph = at::GradMode::is_enabled();
+  variable_list inputs;
+  Tensors outputs;
+  {
+    // The arguments were saved outside any running torch.func transform, which must not lift them.
+    const c10::impl::ExcludeDispatchKeyGuard outside_transforms(
+        c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                             c10::DispatchKey::FuncTorchDynamicLayerBackMode}) |
+        c10::autocast_dispatch_keyset);
+    const at::AutoGradMode recording(true);
+    for (const int position : positions) {
+      // Without an alias, an argument that another was computed from would get both gradients.
+      Tensor input = arguments[position].toTensor().alias();
+      if (!input.requires_grad()) input.set_requires_grad(true);
+      arguments[position] = input;
+      inputs.push_back(std::move(input));
+    }
+    outputs = run_reference(op, arguments.data());
+  }
+  variable_list roots;
+  variable_list seeds;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (output_gradients[i].defined() && outputs[i].defined() && outputs[i].requires_grad()) {
+      roots.push_back(outputs[i]);
+      seeds.push_back(output_gradients[i]);
+    }
+  }
+  Tensors gradients(inputs.size());
+  if (!roots.empty() && !inputs.empty()) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const variable_list found = torch::autograd::grad(roots, inputs, seeds, /*retain_graph=*/true,
+                                                      create_graph, /*allow_unused=*/true);
+    std::copy(found.begin(), found.end(), gradients.begin());
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!gradients[i].defined()) gradients[i] = at::zeros_like(inputs[i]);
+  }
+  return gradients;
+}
+
+// The reference of a backward operator that has none of its own.
+Tensors differentiate_parent(const Operator& op, const c10::IValue* arguments) {
+  const Operator& parent = *op.parent;
+  Stack parent_arguments(parent.arguments().size());
+  Tensors output_gradients(parent.returns().size());
+  int64_t wanted = -1;
+  for (size_t i = 0; i < parent.sources.size(); ++i) {
+    const auto [kind, position] = parent.sources[i];
+    if (kind == Source::Kind::argument) parent_arguments[position] = arguments[i];
+    if (kind == Source::Kind::gradient) output_gradients[position] = tensor_of(arguments[i]);
+    if (kind == Source::Kind::wanted) wanted = arguments[i].toInt();
+  }
+  // A parent that is itself a backward need only compute the results that have a gradient.
+  if (parent.arguments().back().name() == "wanted") {
+    int64_t used = 0;
+    for (size_t i = 0; i < output_gradients.size(); ++i) {
+      if (output_gradients[i].defined()) used |= bit(i);
+    }
+    parent_arguments.back() = used;
+  }
+  Positions positions;
+  Positions slots;
+  for (int slot = 0; slot < static_cast<int>(parent.targets.size()); ++slot) {
+    const int position = parent.targets[slot];
+    if (wants(wanted, slot) && is_floating(tensor_of(parent_arguments[position]))) {
+      positions.push_back(position);
+      slots.push_back(slot);
+    }
+  }
+  const Tensors found =
+      reference_gradients(parent, std::move(parent_arguments), output_gradients, positions);
+  Tensors results(parent.targets.size());
+  for (size_t i = 0; i < slots.size(); ++i) results[slots[i]] = found[i];
+  return results;
+}
+
+bool has_derivative(const Operator& op, int argument) {
+  return op.backward == nullptr ||
+         std::find(op.targets.begin(), op.targets.end(), argument) != op.targets.end();
+}
+
+bool carries_gradient(const Operator& op, int output) {
+  return op.backward == nullptr ||
+         std::any_of(op.sources.begin(), op.sources.end(), [&](const Source& source) {
+           return source.kind == Source::Kind::gradient && source.position == output;
+         });
+}
+
+struct Invocation {
+  const Operator& op;
+  c10::DispatchKeySet keys;
+  const Stack& arguments;
+  int64_t input_bits;   // the arguments that are the Function's inputs
+  int64_t output_bits;  // the results that are its outputs
+  Tensors results;
+};
+
+void redispatch(const Operator& op, c10::DispatchKeySet keys, Stack& stack) {
+  const at::AutoDispatchBelowAutograd below;
+  op.handle.redispatchBoxed(keys & c10::after_autograd_keyset, &stack);
+}
+
+// One Function serves every operator, since schemas say what to save and where gradients go.
+struct Backward : torch::autograd::Function<Backward> {
+  static constexpr bool is_traceable = true;
+
+  static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/,
+                               Invocation* call) {
+    const Operator& op = call->op;
+    Stack stack = call->arguments;
+    redispatch(op, call->keys, stack);
+    variable_list outputs;
+    for (size_t i = 0; i < stack.size(); ++i) {
+      call->results.push_back(tensor_of(stack[i]));
+      if (is_floating(call->results[i]) && carries_gradient(op, static_cast<int>(i))) {
+        call->output_bits |= bit(i);
+        outputs.push_back(call->results[i]);
+      }
+    }
+    save(*context, *call);
+    return outputs;
+  }
+
+  // Tensors and settings are kept in the order, and under the names, of the backward's arguments.
+  static void save(AutogradContext& context, const Invocation& call) {
+    const Operator& op = call.op;
+    const auto& names = (op.backward != nullptr ? *op.backward : op).arguments();
+    variable_list saved;
+    for (size_t i = 0; i < names.size(); ++i) {
+      const Source source = source_of(op, i);
+      if (source.kind == Source::Kind::output) {
+        saved.push_back(call.results[source.position]);
+      } else if (source.kind == Source::Kind::size) {
+        context.saved_data[names[i].name()] =
+            call.arguments[source.position].toTensor().sym_sizes();
+      } else if (source.kind == Source::Kind::argument) {
+        const c10::IValue& value = call.arguments[source.position];
+        if (value.isTensor() || value.isNone()) {
+          saved.push_back(tensor_of(value));
+        } else {
+          context.saved_data[names[i].name()] = value;
+        }
+      }
+    }
+    context.save_for_backward(std::move(saved));
+    context.set_materialize_grads(false);
+    context.saved_data["#operator"] = op.id;
+    context.saved_data["#inputs"] = call.input_bits;
+    context.saved_data["#outputs"] = call.output_bits;
+  }
+
+  // With no backward operator, the reference is differentiated, which needs every argument.
+  static Source source_of(const Operator& op, size_t i) {
+    return op.backward != nullptr ? op.sources[i]
+                                  : Source{Source::Kind::argument, static_cast<int>(i)};
+  }
+
+  static Stack restore(AutogradContext& context, const Operator& op, const Tensors& gradients,
+                       int64_t wanted) {
+    const auto& names = (op.backward != nullptr ? *op.backward : op).arguments();
+    const variable_list saved = context.get_saved_variables();
+    auto next_saved = saved.begin();
+    Stack stack;
+    stack.reserve(names.size());
+    for (size_t i = 0; i < names.size(); ++i) {
+      const Source source = source_of(op, i);
+      if (source.kind == Source::Kind::gradient) {
+        stack.push_back(detail::box(gradients[source.position]));
+      } else if (source.kind == Source::Kind::wanted) {
+        stack.emplace_back(wanted);
+      } else {
+        const auto setting = context.saved_data.find(names[i].name());
+        stack.push_back(setting != context.saved_data.end() ? setting->second
+                                                            : detail::box(*next_saved++));
+      }
+    }
+    return stack;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& incoming) {
+    const Operator& op = operator_with_id(context->saved_data["#operator"].toInt());
+    const int64_t input_bits = context->saved_data["#inputs"].toInt();
+    const int64_t output_bits = context->saved_data["#outputs"].toInt();
+
+    Tensors gradients(op.returns().size());
+    for (int i = 0, next = 0; i < static_cast<int>(gradients.size()); ++i) {
+      if (wants(output_bits, i)) gradients[i] = incoming[next++];
+    }
+    Positions positions;  // of the arguments whose gradients are needed
+    Positions edges;
+    int inputs = 0;
+    for (int i = 0; i < static_cast<int>(op.arguments().size()); ++i) {
+      if (wants(input_bits, i) && context->needs_input_grad(inputs++)) {
+        positions.push_back(i);
+        edges.push_back(inputs - 1);
+      }
+    }
+    variable_list results(inputs + 1);  // the last stands for the Invocation
+    const auto defined = [](const Tensor& gradient) { return gradient.defined(); };
+    if (std::none_of(incoming.begin(), incoming.end(), defined)) return results;
+
+    const Tensors found =
+        op.backward != nullptr
+            ? call_backward(*context, op, gradients, positions)
+            : reference_gradients(op, restore(*context, op, gradients, 0), gradients, positions);
+    for (size_t i = 0; i < edges.size(); ++i) results[edges[i]] = found[i];
+    return results;
+  }
+
+  static Tensors call_backward(AutogradContext& context, const Operator& op,
+                               const Tensors& gradients, const Positions& positions) {
+    Positions slots;
+    int64_t wanted = 0;
+    for (const int position : positions) {
+      const auto slot = std::find(op.targets.begin(), op.targets.end(), position);
+      slots.push_back(static_cast<int>(slot - op.targets.begin()));
+      wanted |= bit(slots.back());
+    }
+    Stack stack = restore(context, op, gradients, wanted);
+    const Tensors all = dispatch(*op.backward, stack);
+    Tensors found;
+    for (const int slot : slots) found.push_back(all[slot]);
+    return found;
+  }
+};
+
+}  // namespace
+
+Tensors run_reference(const Operator& op, const c10::IValue* arguments) {
+  return op.reference ? op.reference(arguments) : differentiate_parent(op, arguments);
+}
+
+void run_autograd(const Operator& op, c10::DispatchKeySet keys, Stack& stack) {
+  const size_t count = op.arguments().size();
+  const c10::IValue* arguments = stack.data() + stack.size() - count;
+  const bool recording = at::GradMode::is_enabled();
+  Tensors inputs;
+  int64_t input_bits = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const Tensor& tensor = tensor_of(arguments[i]);
+    if (!tensor.defined()) continue;
+    if (tensor._fw_grad(/*level=*/0).defined()) {
+      return replace_arguments(op, stack, run_reference(op, arguments));
+    }
+    if (recording && tensor.requires_grad() && has_derivative(op, static_cast<int>(i))) {
+      inputs.push_back(tensor);
+      input_bits |= bit(i);
+    }
+  }
+  if (inputs.empty()) return redispatch(op, keys, stack);
+
+  const Stack own_arguments(arguments, arguments + count);
+  Invocation call{op, keys, own_arguments, input_bits, 0, {}};
+  const variable_list outputs = Backward::apply(at::TensorList(inputs), &call);
+  for (int i = 0, next = 0; i < static_cast<int>(call.results.size()); ++i) {
+    if (wants(call.output_bits, i)) call.results[i] = outputs[next++];
+  }
+  replace_arguments(op, stack, std::move(call.results));
+}
+
+}  // namespace torchops

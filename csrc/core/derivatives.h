@@ -1,0 +1,49 @@
+// The record of one operator, and how autograd treats it. Private to the registration glue.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+
+#include "core/operator.h"
+
+namespace torchops {
+
+// Where an argument of a backward operator comes from.
+struct Source {
+  enum class Kind : uint8_t { gradient, argument, output, size, wanted };
+  Kind kind;
+  int position = 0;
+};
+
+struct Operator {
+  int64_t id;
+  c10::OperatorHandle handle;
+  Kernel kernel;
+  Kernel reference;
+  std::vector<int> promoted;
+  bool follows_autocast = false;
+
+  const Operator* backward = nullptr;
+  std::vector<Source> sources;       // one for each argument of the backward
+  std::vector<int> targets;          // for each of its returns, the argument whose gradient that is
+  const Operator* parent = nullptr;  // the operator that this is the backward of
+
+  const std::vector<c10::Argument>& arguments() const { return handle.schema().arguments(); }
+  const std::vector<c10::Argument>& returns() const { return handle.schema().returns(); }
+};
+
+const Operator& operator_with_id(int64_t id);
+
+// Replaces the arguments at the end of the stack by the results.
+void replace_arguments(const Operator& op, Stack& stack, Tensors results);
+
+// Calls through the dispatcher, with a stack that holds the arguments alone.
+Tensors dispatch(const Operator& op, Stack& stack);
+
+Tensors run_reference(const Operator& op, const c10::IValue* arguments);
+
+// The kernel for the Autograd keys.
+void run_autograd(const Operator& op, c10::DispatchKeySet keys, Stack& stack);
+
+}  // namespace torchops

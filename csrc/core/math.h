@@ -1,0 +1,180 @@
+// Elementary functions of real and dual scalars, for host and device.
+//
+// The host forms have no branches and call no library, so that loops over them vectorise.
+#pragma once
+
+#include <cmath>
+
+#include "core/dual.h"
+
+namespace torchops {
+
+template <class R>
+using IfFloat = std::enable_if_t<std::is_floating_point_v<R>, R>;
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> infinity() {
+  return static_cast<R>(INFINITY);
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> magnitude(R x) {
+  return std::fabs(x);
+}
+
+template <class S>
+TORCHOPS_INLINE bool is_finite(const S& x) {
+  return magnitude(primal(x)) < infinity<PartOf<S>>();
+}
+
+template <class R>
+TORCHOPS_INLINE bool is_nan(R x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
+namespace detail {
+
+template <class R>
+struct Binary {
+  static constexpr bool wide = sizeof(R) == 8;
+  using Bits = std::conditional_t<wide, uint64_t, uint32_t>;
+  static constexpr int mantissa = wide ? 52 : 23;
+  static constexpr Bits bias = wide ? 1023 : 127;
+  // Adding this rounds to an integer, and leaves that integer in the low bits.
+  static constexpr R rounder = static_cast<R>(Bits{3} << (mantissa - 1));
+  // ln 2, split so that a small integer times the first part is exact.
+  static constexpr R ln2_high = 0.693359375;
+  static constexpr R ln2_low = static_cast<R>(-2.1219444005469058276788e-4);
+
+  static TORCHOPS_INLINE R power_of_two(R integer) {
+    return bit_cast<R>((bit_cast<Bits>(integer + rounder) + bias) << mantissa);
+  }
+};
+
+// Returns e^r - 1, where x = exponent·ln 2 + r and |r| ≤ ln 2 / 2.
+template <class R>
+TORCHOPS_INLINE R reduced_expm1(R x, R& exponent) {
+  using B = Binary<R>;
+  exponent = (x * static_cast<R>(1.4426950408889634074) + B::rounder) - B::rounder;
+  const R r = (x - exponent * B::ln2_high) - exponent * B::ln2_low;
+  constexpr int degree = B::wide ? 13 : 7;
+  double coefficient = B::wide ? 1.0 / 6227020800.0 : 1.0 / 5040.0;
+  R series = static_cast<R>(coefficient);
+  TORCHOPS_UNROLL
+  for (int k = degree; k > 2; --k) {
+    coefficient *= k;
+    series = series * r + static_cast<R>(coefficient);
+  }
+  return r + r * r * series;
+}
+
+}  // namespace detail
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> reciprocal(R x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<R, float>) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+  }
+#endif
+  return 1 / x;
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> exp(R x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<R, float>) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634F));
+    return result;
+  } else {
+    return ::exp(x);
+  }
+#else
+  using B = detail::Binary<R>;
+  // Results that would be subnormal are zero: arithmetic on subnormals is slow.
+  constexpr R lowest = B::wide ? -707 : -86;
+  constexpr R highest = B::wide ? 710 : 89;
+  R exponent;
+  const R fraction = detail::reduced_expm1(lesser(greater(x, lowest), highest), exponent);
+  const R result = (2 * fraction + 2) * B::power_of_two(exponent - 1);
+  return x < lowest ? 0 : result;
+#endif
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> tanh(R x) {
+#ifdef __CUDA_ARCH__
+  return std::tanh(x);
+#else
+  R exponent;
+  const R fraction = detail::reduced_expm1(greater(-2 * magnitude(x), R{-40}), exponent);
+  const R scale = detail::Binary<R>::power_of_two(exponent);
+  const R expm1 = scale * fraction + (scale - 1);
+  return std::copysign(expm1 / (expm1 + 2), x);
+#endif
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> sigmoid(R x) {
+  return reciprocal(1 + exp(-x));
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> sqrt(R x) {
+  return std::sqrt(x);
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> sin(R x) {
+  return std::sin(x);
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> cos(R x) {
+  return std::cos(x);
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> reciprocal(const Dual<T>& x) {
+  const T y = reciprocal(x.value);
+  return {y, -(x.tangent * y) * y};
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> exp(const Dual<T>& x) {
+  const T y = exp(x.value);
+  return {y, y * x.tangent};
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> tanh(const Dual<T>& x) {
+  const T y = tanh(x.value);
+  return {y, (1 - y * y) * x.tangent};
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> sigmoid(const Dual<T>& x) {
+  const T y = sigmoid(x.value);
+  return {y, y * (1 - y) * x.tangent};
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> sqrt(const Dual<T>& x) {
+  const T y = sqrt(x.value);
+  return {y, x.tangent * reciprocal(y + y)};
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> sin(const Dual<T>& x) {
+  return {sin(x.value), cos(x.value) * x.tangent};
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> cos(const Dual<T>& x) {
+  return {cos(x.value), -sin(x.value) * x.tangent};
+}
+
+}  // namespace torchops

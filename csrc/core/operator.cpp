@@ -1,0 +1,297 @@
+#include "core/operator.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <deque>
+#include <sstream>
+
+#include "core/derivatives.h"
+
+namespace torchops {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using detail::tensor_of;
+
+std::deque<Operator>& operators() {
+  static std::deque<Operator> all;
+  return all;
+}
+
+// "name" or "name.overload"
+std::string short_name(const c10::OperatorName& name) {
+  const std::string base = name.name.substr(name.name.rfind(':') + 1);
+  return name.overload_name.empty() ? base : base + "." + name.overload_name;
+}
+
+Operator& operator_named(std::string_view name) {
+  for (Operator& op : operators()) {
+    if (short_name(op.handle.operator_name()) == name) return op;
+  }
+  TORCH_CHECK(false, "torchops has no operator ", name);
+}
+
+int position_of(const std::vector<c10::Argument>& arguments, std::string_view name) {
+  const auto found = std::find_if(arguments.begin(), arguments.end(),
+                                  [&](const c10::Argument& each) { return each.name() == name; });
+  return found == arguments.end() ? -1 : static_cast<int>(found - arguments.begin());
+}
+
+int position_with_affixes(const std::vector<c10::Argument>& arguments, const std::string& prefix,
+                          const std::string& suffix, const std::string& name) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (std::string(prefix).append(arguments[i].name()).append(suffix) == name) {
+      return static_cast<int>(i);
+    }
+  }
+  return -1;
+}
+
+Source find_source(const Operator& op, const std::string& name) {
+  using Kind = Source::Kind;
+  if (name == "wanted") return {Kind::wanted};
+  for (const Source source :
+       {Source{Kind::argument, position_of(op.arguments(), name)},
+        {Kind::gradient, position_with_affixes(op.returns(), "grad_", "", name)},
+        {Kind::output, position_of(op.returns(), name)},
+        {Kind::size, position_with_affixes(op.arguments(), "", "_size", name)}}) {
+    if (source.position >= 0) return source;
+  }
+  TORCH_CHECK(false, op.handle.operator_name(), " has nothing to pass as ", name);
+}
+
+void connect(Operator& op, const Operator& backward) {
+  op.backward = &backward;
+  for (const c10::Argument& argument : backward.arguments()) {
+    op.sources.push_back(find_source(op, argument.name()));
+  }
+  for (const c10::Argument& result : backward.returns()) {
+    op.targets.push_back(position_with_affixes(op.arguments(), "grad_", "", result.name()));
+    TORCH_CHECK(op.targets.back() >= 0, op.handle.operator_name(), " cannot take ", result.name());
+  }
+}
+
+c10::IValue* arguments_of(const Operator& op, Stack& stack) {
+  return stack.data() + stack.size() - op.arguments().size();
+}
+
+// The device of every tensor argument. Composites move scalars from the CPU themselves.
+std::optional<c10::Device> common_device(const Operator& op, const c10::IValue* arguments) {
+  std::optional<c10::Device> device;
+  size_t first = 0;
+  const auto visit = [&](const Tensor& tensor, size_t i) {
+    if (!tensor.defined() || (!op.kernel && tensor.is_cpu() && tensor.dim() == 0)) return;
+    if (!device) {
+      device = tensor.device();
+      first = i;
+    }
+    TORCH_CHECK(tensor.device() == *device, op.handle.operator_name().name, ": expected ",
+                op.arguments()[i].name(), " on the device of ", op.arguments()[first].name(), ", ",
+                *device, ", but it is on ", tensor.device());
+  };
+  for (size_t i = 0; i < op.arguments().size(); ++i) {
+    if (arguments[i].isTensorList()) {
+      for (const c10::IValue& item : arguments[i].toListRef()) visit(tensor_of(item), i);
+    } else {
+      visit(tensor_of(arguments[i]), i);
+    }
+  }
+  return device;
+}
+
+void promote(const Operator& op, c10::IValue* arguments) {
+  const auto castable = [](const Tensor& tensor) {
+    return tensor.defined() && tensor.is_floating_point();
+  };
+  std::optional<at::ScalarType> widest;
+  for (const int i : op.promoted) {
+    const Tensor& tensor = tensor_of(arguments[i]);
+    if (!castable(tensor)) continue;
+    widest = c10::promoteTypes(widest.value_or(tensor.scalar_type()), tensor.scalar_type());
+  }
+  for (const int i : op.promoted) {
+    const Tensor& tensor = tensor_of(arguments[i]);
+    if (castable(tensor) && tensor.scalar_type() != widest) arguments[i] = tensor.to(*widest);
+  }
+}
+
+DispatchKeySet suspended_autocast(const Operator& op) {
+  return op.follows_autocast ? DispatchKeySet() : c10::autocast_dispatch_keyset;
+}
+
+void run_backend(const Operator& op, DispatchKeySet /*keys*/, Stack& stack) {
+  const c10::IValue* arguments = arguments_of(op, stack);
+  const c10::OptionalDeviceGuard guard(common_device(op, arguments));
+  replace_arguments(op, stack, op.kernel(arguments));
+}
+
+void run_composed(const Operator& op, DispatchKeySet /*keys*/, Stack& stack) {
+  const c10::IValue* arguments = arguments_of(op, stack);
+  common_device(op, arguments);
+  replace_arguments(op, stack, run_reference(op, arguments));
+}
+
+void run_autocast(const Operator& op, DispatchKeySet keys, Stack& stack) {
+  const c10::impl::ExcludeDispatchKeyGuard suspended(suspended_autocast(op));
+  promote(op, arguments_of(op, stack));
+  op.handle.redispatchBoxed(keys - c10::autocast_dispatch_keyset, &stack);
+}
+
+// torch.func's key comes before autocast's, so the cast is made here too.
+void run_transformed(const Operator& op, DispatchKeySet keys, Stack& stack) {
+  if (keys.has_any(c10::autocast_dispatch_keyset)) promote(op, arguments_of(op, stack));
+  const c10::impl::ExcludeDispatchKeyGuard suspended(suspended_autocast(op));
+  run_composed(op, keys, stack);
+}
+
+using Handler = void(const Operator&, DispatchKeySet, Stack&);
+
+class BoundHandler : public c10::OperatorKernel {
+ public:
+  BoundHandler(const Operator& op, Handler* handler) : op_(op), handler_(handler) {}
+
+  void operator()(const c10::OperatorHandle& /*handle*/, DispatchKeySet keys, Stack* stack) {
+    handler_(op_, keys, *stack);
+  }
+
+ private:
+  const Operator& op_;
+  Handler* handler_;
+};
+
+void implement(torch::Library& library, const Operator& op, Handler* handler,
+               std::initializer_list<DispatchKey> keys) {
+  for (const DispatchKey key : keys) {
+    auto function =
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoundHandler>(op, handler));
+    library.impl(short_name(op.handle.operator_name()).c_str(),
+                 torch::dispatch(key, std::move(function)));
+  }
+}
+
+Operator& declare(torch::Library& library, const char* schema, Kernel kernel, Kernel reference) {
+  c10::FunctionSchema parsed = torch::schema(schema);
+  const std::string name = "torchops::" + parsed.name();
+  const std::string overload = parsed.overload_name();
+  for (const Kernel* function : {&kernel, &reference}) {
+    TORCH_CHECK(!*function || function->arity() == parsed.arguments().size(), name,
+                ": a function takes other arguments than the schema");
+  }
+  library.def(std::move(parsed), {at::Tag::pt2_compliant_tag});
+  Operator& op = operators().emplace_back(
+      Operator{static_cast<int64_t>(operators().size()),
+               c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()),
+               std::move(kernel), std::move(reference)});
+  implement(library, op, run_autocast, {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
+  if (op.kernel) {
+    implement(library, op, run_backend, {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta});
+  }
+  return op;
+}
+
+Operator& declare_differentiable(torch::Library& library, const char* schema, Kernel kernel,
+                                 Kernel reference) {
+  Operator& op = declare(library, schema, std::move(kernel), std::move(reference));
+  implement(library, op, run_transformed, {DispatchKey::FuncTorchDynamicLayerFrontMode});
+  if (op.kernel) {
+    implement(library, op, run_autograd, {DispatchKey::Autograd});
+  } else {
+    implement(library, op, run_composed, {DispatchKey::CompositeImplicitAutograd});
+  }
+  return op;
+}
+
+}  // namespace
+
+const Operator& operator_with_id(int64_t id) { return operators()[id]; }
+
+void replace_arguments(const Operator& op, Stack& stack, Tensors results) {
+  stack.resize(stack.size() - op.arguments().size());
+  for (Tensor& result : results) stack.emplace_back(std::move(result));
+}
+
+Tensors dispatch(const Operator& op, Stack& stack) {
+  op.handle.callBoxed(&stack);
+  Tensors results;
+  for (const c10::IValue& result : stack) results.push_back(tensor_of(result));
+  return results;
+}
+
+Definition define(torch::Library& library, const char* schema, Kernel kernel, Kernel reference) {
+  return {library,
+          declare_differentiable(library, schema, std::move(kernel), std::move(reference))};
+}
+
+Definition define_composite(torch::Library& library, const char* schema, Kernel composition) {
+  return define(library, schema, {}, std::move(composition));
+}
+
+void define_nondifferentiable(torch::Library& library, const char* schema, Kernel kernel) {
+  const Operator& op = declare(library, schema, std::move(kernel), {});
+  library.impl(short_name(op.handle.operator_name()).c_str(),
+               torch::dispatch(DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+}
+
+Definition Definition::promoting(std::initializer_list<const char*> arguments) const {
+  for (const char* name : arguments) {
+    op_.promoted.push_back(position_of(op_.arguments(), name));
+    TORCH_CHECK(op_.promoted.back() >= 0, op_.handle.operator_name(), " has no argument ", name);
+  }
+  return *this;
+}
+
+Definition Definition::following_autocast() const {
+  op_.follows_autocast = true;
+  return *this;
+}
+
+Definition Definition::backward(const char* schema, Kernel kernel, Kernel reference) const {
+  Operator& backward =
+      declare_differentiable(library_, schema, std::move(kernel), std::move(reference));
+  backward.parent = &op_;
+  connect(op_, backward);
+  return {library_, backward};
+}
+
+Definition Definition::double_backward(Kernel kernel) const {
+  std::ostringstream schema;
+  const std::string name = short_name(op_.handle.operator_name());
+  schema << name.substr(0, name.rfind("backward")) << "double_backward(";
+  for (const c10::Argument& result : op_.returns())
+    schema << "Tensor? grad_" << result.name() << ", ";
+  std::string results;
+  for (size_t i = 0; i < op_.arguments().size(); ++i) {
+    schema << (i == 0 ? "" : ", ") << op_.arguments()[i];
+    if (op_.parent->sources[i].kind == Source::Kind::gradient) {
+      results += ", Tensor grad_" + op_.arguments()[i].name();
+    }
+  }
+  for (const c10::Argument& result : op_.returns()) results += ", Tensor " + result.name();
+  if (op_.arguments().back().name() != "wanted") schema << ", int wanted";
+  schema << ") -> (" << results.substr(2) << ")";
+  return backward(schema.str().c_str(), std::move(kernel));
+}
+
+Definition Definition::backward(const char* name) const {
+  Operator& backward = operator_named(name);
+  connect(op_, backward);
+  return {library_, backward};
+}
+
+Definition Definition::transposed_by(const char* name) const {
+  Operator& transpose = operator_named(name);
+  op_.backward = &transpose;
+  op_.targets = {0};
+  op_.sources = {{Source::Kind::gradient, 0}};
+  for (size_t i = 1; i < transpose.arguments().size(); ++i) {
+    op_.sources.push_back(find_source(op_, transpose.arguments()[i].name()));
+  }
+  return {library_, transpose};
+}
+
+Call::Call(const char* name) : op_(operator_named(name)) {}
+
+Tensors Call::call(Stack& stack) const { return dispatch(op_, stack); }
+
+}  // namespace torchops

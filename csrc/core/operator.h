@@ -1,0 +1,157 @@
+// Defines an operator with all that it promises: kernels, derivatives of any order, forward mode,
+// torch.func and autocast. docs/adding_an_operator.md walks through one.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <c10/util/SmallVector.h>
+#include <torch/library.h>
+
+#include <functional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace torchops {
+
+using at::Tensor;
+using c10::SymInt;
+using Tensors = c10::SmallVector<Tensor, 8>;
+using Stack = std::vector<c10::IValue>;
+
+namespace detail {
+
+// An absent tensor is None on the stack, and undefined in our functions.
+inline const Tensor& tensor_of(const c10::IValue& value) {
+  static const Tensor undefined;
+  return value.isTensor() ? value.toTensor() : undefined;
+}
+
+template <class T>
+decltype(auto) unbox(const c10::IValue& value) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return tensor_of(value);
+  } else if constexpr (std::is_same_v<T, std::vector<SymInt>>) {
+    return value.toSymIntVector();
+  } else if constexpr (std::is_same_v<T, std::string_view>) {
+    return std::string_view(value.toStringRef());
+  } else {
+    return value.to<T>();
+  }
+}
+
+template <class T>
+c10::IValue box(const T& value) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    if (!value.defined()) return {};
+  }
+  return c10::IValue(value);
+}
+
+}  // namespace detail
+
+// A plain function, which takes the schema's arguments and returns nothing, a Tensor or Tensors.
+class Kernel {
+ public:
+  Kernel() = default;
+
+  template <class Result, class... Arguments>
+  Kernel(Result (*function)(Arguments...))  // NOLINT(google-explicit-constructor)
+      : arity_(sizeof...(Arguments)), call_([function](const c10::IValue* arguments) {
+          return invoke(function, arguments, std::index_sequence_for<Arguments...>{});
+        }) {}
+
+  explicit operator bool() const { return static_cast<bool>(call_); }
+  size_t arity() const { return arity_; }
+  Tensors operator()(const c10::IValue* arguments) const { return call_(arguments); }
+
+ private:
+  template <class Result, class... Arguments, size_t... I>
+  static Tensors invoke(Result (*function)(Arguments...), const c10::IValue* arguments,
+                        std::index_sequence<I...> /*positions*/) {
+    if constexpr (std::is_void_v<Result>) {
+      function(detail::unbox<std::decay_t<Arguments>>(arguments[I])...);
+      return {};
+    } else {
+      return Tensors{function(detail::unbox<std::decay_t<Arguments>>(arguments[I])...)};
+    }
+  }
+
+  size_t arity_ = 0;
+  std::function<Tensors(const c10::IValue*)> call_;
+};
+
+struct Operator;
+
+// Adds to the definition of an operator.
+class Definition {
+ public:
+  Definition(torch::Library& library, Operator& op) : library_(library), op_(op) {}
+
+  // Under autocast, these arguments are cast to the widest of their types.
+  Definition promoting(std::initializer_list<const char*> arguments) const;
+
+  // Leaves autocast on inside a composite, for the matrix products that it calls.
+  Definition following_autocast() const;
+
+  // Defines this operator's backward, and returns that. Names alone connect the two. It receives:
+  //   grad_<output>   that output's gradient, or None
+  //   <name>          that argument or output, which is saved
+  //   <name>_size     the sizes of that argument, which is not
+  //   wanted          a bit for each of its returns that is needed
+  // and it returns grad_<argument>. What has no grad_ counterpart has no derivative. Without a
+  // reference of its own it differentiates this operator's, and so must receive every argument.
+  Definition backward(const char* schema, Kernel kernel, Kernel reference = {}) const;
+
+  // For a backward operator `_x_backward`, defines its own backward, `_x_double_backward`. That
+  // receives a gradient for each return and then all the arguments, and returns the gradients of
+  // the incoming gradients, followed by what `_x_backward` returns.
+  Definition double_backward(Kernel kernel) const;
+
+  // Names the backward, if that operator is defined already.
+  Definition backward(const char* name) const;
+
+  // For an operator that is linear in its first argument: the backward is `name`, whose first
+  // argument takes the gradient, and whose other arguments are found by name.
+  Definition transposed_by(const char* name) const;
+
+ private:
+  torch::Library& library_;
+  Operator& op_;
+};
+
+// `kernel` serves the CPU, CUDA and Meta backends. `reference` is the same function composed from
+// ATen: it serves forward mode, torch.func, and the derivatives beyond the last backward operator.
+Definition define(torch::Library& library, const char* schema, Kernel kernel, Kernel reference);
+
+// An operator that only calls others.
+Definition define_composite(torch::Library& library, const char* schema, Kernel composition);
+
+// An operator that has no derivative, such as one that updates its arguments.
+void define_nondifferentiable(torch::Library& library, const char* schema, Kernel kernel);
+
+// Calls one of our operators through the dispatcher, with all its arguments.
+class Call {
+ public:
+  explicit Call(const char* name);
+
+  template <class... Arguments>
+  Tensors operator()(const Arguments&... arguments) const {
+    Stack stack;
+    stack.reserve(sizeof...(Arguments));
+    (stack.push_back(detail::box(arguments)), ...);
+    return call(stack);
+  }
+
+ private:
+  Tensors call(Stack& stack) const;
+
+  const Operator& op_;
+};
+
+inline bool wants(int64_t wanted, int result) { return (wanted >> result & 1) != 0; }
+
+// Whether any of the first `results` is wanted.
+inline bool wants_any(int64_t wanted, int results) { return wanted % (1 << results) != 0; }
+
+}  // namespace torchops

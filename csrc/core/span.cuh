@@ -1,0 +1,68 @@
+// Moves runs of global memory to and from shared memory in 16-byte pieces, whatever their length
+// and element size. A run keeps its offset within a piece, so a buffer needs `span_bytes`.
+#pragma once
+
+#include "core/cuda.cuh"
+
+namespace torchops {
+
+TORCHOPS_INLINE constexpr int64_t span_bytes(int64_t bytes) {
+  return round_up(bytes, kPackBytes) + kPackBytes;
+}
+
+// Starts copying bytes [first, first + count) of `base`, which is 16-byte aligned, and returns
+// where they will lie after `finish_fetches`.
+template <int Threads>
+__device__ __forceinline__ char* fetch_span(char* buffer, const void* base, int64_t first,
+                                            int count) {
+  const int lead = static_cast<int>(first) & (kPackBytes - 1);
+  const char* source = static_cast<const char*>(base) + (first - lead);
+  const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(buffer));
+  const int end = lead + count;
+#pragma unroll 1
+  for (int at = threadIdx.x * kPackBytes; at < end; at += Threads * kPackBytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + at),
+                 "l"(source + at), "r"(min(end - at, kPackBytes))
+                 : "memory");
+  }
+  return buffer + lead;
+}
+
+__device__ __forceinline__ void finish_fetches() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+// The reverse of `fetch_span`, for elements of at least two bytes.
+template <int Threads>
+__device__ __forceinline__ void store_span(const char* buffer, void* base, int64_t first,
+                                           int count) {
+  const int lead = static_cast<int>(first) & (kPackBytes - 1);
+  char* target = static_cast<char*>(base) + (first - lead);
+  const int end = lead + count;
+  const int whole_begin = min(lead == 0 ? 0 : kPackBytes, end);
+  const int whole_end = max(end & -kPackBytes, whole_begin);
+#pragma unroll 2
+  for (int at = whole_begin + threadIdx.x * kPackBytes; at < whole_end;
+       at += Threads * kPackBytes) {
+    *reinterpret_cast<uint4*>(target + at) = *reinterpret_cast<const uint4*>(buffer + at);
+  }
+  if (threadIdx.x < kPackBytes) {
+    const bool head = threadIdx.x < kPackBytes / 2;
+    const int at = (head ? lead : whole_end - kPackBytes) + 2 * threadIdx.x;
+    if (at < (head ? whole_begin : end)) {
+      *reinterpret_cast<uint16_t*>(target + at) = *reinterpret_cast<const uint16_t*>(buffer + at);
+    }
+  }
+}
+
+// Asks for bytes [first, first + count) of `base`, if there is one, to be brought into L2.
+__device__ __forceinline__ void prefetch_span(const void* base, int64_t first, int64_t count) {
+  constexpr int kFetchBytes = 64;
+  if (base == nullptr) return;
+  for (int64_t at = threadIdx.x * kFetchBytes; at < count; at += blockDim.x * kFetchBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(base) + first + at));
+  }
+}
+
+}  // namespace torchops

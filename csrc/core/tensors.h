@@ -1,0 +1,124 @@
+// From tensors to the pointers that kernels take, and on to the kernel for their device.
+#pragma once
+
+#include <ATen/ops/empty.h>
+
+#include "core/access.h"
+#include "core/checks.h"
+#include "core/device.h"
+#include "core/transpose.h"
+
+namespace torchops {
+
+inline DType dtype_of(const Tensor& tensor) {
+  if (!tensor.defined()) return DType::float32;
+  const at::ScalarType type = tensor.scalar_type();
+  if (type == at::kDouble) return DType::float64;
+  if (type == at::kHalf) return DType::float16;
+  if (type == at::kBFloat16) return DType::bfloat16;
+  return type == at::kBool ? DType::boolean : DType::float32;
+}
+
+inline void* target_of(const Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
+
+// Keeps alive the copies that are made to give inputs the layout that a kernel needs.
+class Inputs {
+ public:
+  const void* as_is(const Tensor& tensor) {
+    if (!tensor.defined()) return nullptr;
+    held_.push_back(tensor);
+    return tensor.const_data_ptr();
+  }
+
+  const void* dense(const Tensor& tensor, at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+    return tensor.defined() ? as_is(tensor.contiguous(format)) : nullptr;
+  }
+
+  Input dense(const Tensor& value, const Tensor& tangent) { return {dense(value), dense(tangent)}; }
+
+  // Dense, and on a GPU also starting on a 16-byte boundary.
+  const void* aligned(const Tensor& tensor,
+                      at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+    const void* data = dense(tensor, format);
+    if (reinterpret_cast<uintptr_t>(data) % kPackBytes == 0 || !tensor.is_cuda()) return data;
+    return as_is(tensor.clone(format));
+  }
+
+  Input aligned(const Tensor& value, const Tensor& tangent,
+                at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+    return {aligned(value, format), aligned(tangent, format)};
+  }
+
+ private:
+  c10::SmallVector<Tensor, 16> held_;
+};
+
+inline Tensor empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options,
+                    at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+  return at::empty_symint(sizes, options, format);
+}
+
+// A new tensor of the same shape and type, if `wanted` and there is such a tensor.
+inline Tensor gradient_for(const Tensor& tensor, bool wanted,
+                           at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+  if (!wanted || !tensor.defined() || !tensor.is_floating_point()) return {};
+  return empty(tensor.sym_sizes(), tensor.options(), format);
+}
+
+// The same for each tensor, by the bits of `wanted`.
+inline Tensors gradients_for(Tensors tensors, int64_t wanted) {
+  for (int i = 0; i < static_cast<int>(tensors.size()); ++i) {
+    tensors[i] = gradient_for(tensors[i], wants(wanted, i));
+  }
+  return tensors;
+}
+
+inline Tensor cast(const Tensor& tensor, at::ScalarType type) {
+  return tensor.defined() && tensor.scalar_type() != type ? tensor.to(type) : tensor;
+}
+
+inline Tensors zeroed(Tensors tensors) {
+  for (const Tensor& tensor : tensors) {
+    if (tensor.defined()) tensor.zero_();
+  }
+  return tensors;
+}
+
+// A second backward's results: the gradients for the incoming gradients, then for the inputs.
+inline Tensors joined(Tensors first, const Tensors& second) {
+  first.append(second.begin(), second.end());
+  return first;
+}
+
+// Keeps the tensors whose bit is set.
+inline Tensors only(int64_t wanted, Tensors tensors) {
+  for (int i = 0; i < static_cast<int>(tensors.size()); ++i) {
+    if (!wants(wanted, i)) tensors[i].reset();
+  }
+  return tensors;
+}
+
+template <class Arguments>
+void run_on_device_of(const Tensor& tensor, const Arguments& arguments) {
+  if (tensor.is_cpu()) return run(Cpu{}, arguments);
+#ifdef TORCHOPS_WITH_CUDA
+  run(current_gpu(), arguments);
+#else
+  TORCH_CHECK(
+      false, "torchops was built without CUDA, but got a tensor on ", tensor.device(),
+      ". Install it again with the CUDA Toolkit's nvcc on the PATH and TORCHOPS_CPU_ONLY unset.");
+#endif
+}
+
+// Fills the dense `target` with the dense `source`, whose matrices are rows × columns, transposed.
+inline void transpose_into(const Tensor& target, const Tensor& source, int64_t rows,
+                           int64_t columns) {
+  if (source.numel() == 0) return;
+  run_on_device_of(
+      source, Transpose{static_cast<int>(source.element_size()), source.numel() / (rows * columns),
+                        rows, columns, source.const_data_ptr(), target_of(target)});
+}
+
+}  // namespace torchops

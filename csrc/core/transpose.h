@@ -1,0 +1,23 @@
+// [batch, rows, columns] to [batch, columns, rows]: the change between an image's two layouts.
+#pragma once
+
+#include "core/device.h"
+
+namespace torchops {
+
+struct Transpose {
+  int element_bytes;  // 2, 4 or 8
+  int64_t batch, rows, columns;
+  const void* source;
+  void* target;
+};
+
+template <class Body>
+void with_word(int bytes, const Body& body) {
+  return bytes == 2 ? body(uint16_t{}) : bytes == 4 ? body(uint32_t{}) : body(uint64_t{});
+}
+
+void run(Cpu, const Transpose& args);
+void run(const Gpu& gpu, const Transpose& args);
+
+}  // namespace torchops
