@@ -103,6 +103,7 @@ def test_conv_cell(device, layout, kernel_size, bias, peephole, forget_bias):
     module = torchops.ConvLSTMCell(3, 2, kernel_size, bias, peephole, forget_bias)
     names = {name for name, _ in module.named_parameters()}
     assert ("bias" in names, "weight_peephole" in names) == (bias, peephole)
+    assert module.weight.shape[:2] == (4 * 2, 3 + 2)
     formula = partial(formulas.conv_lstm_cell, forget_bias=forget_bias)
     check_three_steps(module, formula, (2, 3, 4, 5), (2, 2, 4, 5), device, layout)
 

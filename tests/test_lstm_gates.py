@@ -40,7 +40,7 @@ ARGUMENTS = {
 }
 GATES = [name for name in ARGUMENTS if "gates" in name]
 PARAMETERS = (*table.NORM_PARAMETERS, "peephole")
-OPTIONAL = ("bias", "bias_cell", "hidden_gates", "peephole")
+OPTIONAL = ("bias", "bias_cell", "peephole")
 
 
 def check(name, arguments, **options):
@@ -118,7 +118,7 @@ def test_conv_shapes(device, shape, layout, form, dtype):
     )
 
 
-@pytest.mark.parametrize("name", ["cell", "gates", "hidden_gates"])
+@pytest.mark.parametrize("name", ["cell", "gates"])
 def test_conv_inputs_in_different_layouts(device, name):
     arguments = place(table.conv_arguments(2, 8, 3, 4), device, F32)
     check("conv_lstm_gates", arguments | {name: channels_last(arguments[name])})
@@ -131,7 +131,7 @@ def test_conv_inputs_in_different_layouts(device, name):
         for name, optional in [
             ("lstm_gates", ["bias"]),
             ("layer_norm_lstm_gates", ["bias", "bias_cell"]),
-            ("conv_lstm_gates", ["hidden_gates", "bias", "peephole"]),
+            ("conv_lstm_gates", ["bias", "peephole"]),
         ]
         for omitted in optional
     ],

@@ -163,8 +163,8 @@ def layer_norm_step(cells: nn.ModuleDict, input: Tensor, state: State) -> State:
 
 def conv_step(cells: nn.ModuleDict, input: Tensor, state: State) -> State:
     own, (hidden, cell) = cells["ours"], state
-    gates = F.conv2d(input, own.weight_ih, own.bias, padding=1)
-    i, f, u, o = (gates + F.conv2d(hidden, own.weight_hh, padding=1)).chunk(4, 1)
+    gates = F.conv2d(torch.cat([input, hidden], 1), own.weight, own.bias, padding=1)
+    i, f, u, o = gates.chunk(4, 1)
     if own.weight_peephole is None:
         cell = _next_cell(cell, i, u, f)
     else:

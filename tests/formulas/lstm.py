@@ -70,8 +70,8 @@ def layer_norm_lstm_gates(
     return next_cell, o.sigmoid() * _plus(_layer_norm(next_cell, gain_cell, eps), bias_cell).tanh()
 
 
-def conv_lstm_gates(cell, gates, hidden_gates=None, bias=None, peephole=None, forget_bias=0.0):
-    gates = _plus(_plus(gates, hidden_gates), None if bias is None else bias[:, None, None])
+def conv_lstm_gates(cell, gates, bias=None, peephole=None, forget_bias=0.0):
+    gates = _plus(gates, None if bias is None else bias[:, None, None])
     i, f, u, o = gates.tensor_split(4, 1)
 
     def peek(gate, row, state):
@@ -87,7 +87,7 @@ def layer_norm_lstm_cell(input, state, weight_ih, weight_hh, bias=None, bias_cel
     return layer_norm_lstm_gates(cell, *products, bias=bias, bias_cell=bias_cell, **rest)[::-1]
 
 
-def conv_lstm_cell(input, state, weight_ih, weight_hh, weight_peephole=None, **rest):
+def conv_lstm_cell(input, state, weight, weight_peephole=None, **rest):
     hidden, cell = state
-    gates = F.conv2d(input, weight_ih, padding="same"), F.conv2d(hidden, weight_hh, padding="same")
-    return conv_lstm_gates(cell, *gates, peephole=weight_peephole, **rest)[::-1]
+    gates = F.conv2d(torch.cat([input, hidden], 1), weight, padding="same")
+    return conv_lstm_gates(cell, gates, peephole=weight_peephole, **rest)[::-1]

@@ -55,7 +55,6 @@ def conv_arguments(batch, channels, *plane):
     return {
         "cell": normal(batch, channels, *plane),
         "gates": normal(batch, 4 * channels, *plane),
-        "hidden_gates": normal(batch, 4 * channels, *plane),
         "bias": normal(4 * channels),
         "peephole": normal(3, channels) / 2,
         "forget_bias": 0.5,
@@ -136,7 +135,7 @@ OPERATORS = [
             ("cell", normal(2, 3)),
             ("gates", normal(2, 8, 2, 4)),
             ("gates", normal(2, 12, 4, 2)),
-            ("hidden_gates", normal(1, 12, 2, 4)),
+            ("gates", normal(1, 12, 2, 4)),
             ("peephole", normal(2, 3)),
             *too_long("bias", "peephole"),
         ),
