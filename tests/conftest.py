@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.hardware import portable_kernels
 
 
 def pytest_configure():
@@ -17,6 +18,18 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """With TORCHOPS_TEST_PORTABLE=1, repeats the GPU's `kernels` tests on an older GPU's paths."""
+    yield
+    marked = item.get_closest_marker("kernels") and item.get_closest_marker("cuda")
+    if marked and os.environ.get("TORCHOPS_TEST_PORTABLE") == "1":
+        item.add_report_section("call", "note", "Passed as it is. Repeating with portable kernels.")
+        torch.manual_seed(0)
+        with portable_kernels():
+            item.runtest()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -1,0 +1,63 @@
+"""The kernels that other GPUs and CPUs would run agree with the formulas too."""
+
+import pytest
+import torch
+from support.accuracy import assert_matches_formula
+from support.hardware import portable_kernels
+from support.process import run_in_own_process
+from support.tensors import normal, place
+from table import FAMILIES, OPERATORS, gauss_newton, lstm
+
+import torchops
+
+INSTRUCTION_SETS = {"default": "baseline", "avx2": "AVX2"}
+ENTRIES = {operator.name: operator for operator in OPERATORS}
+# Sizes at which a kernel wants more shared memory than the smallest supported GPU has.
+HUNGRY = {
+    "solve_damped": lambda: gauss_newton.solve_sample(2, 134),
+    "equation_construction": lambda: (
+        gauss_newton.equation_sample(2, 70) | {"jacobian": normal(2, 70, 2, 262)}
+    ),
+    "sparse_relu": lambda: lstm.sparse_relu_arguments((2,), 32_768),
+    "layer_norm_lstm_gates": lambda: lstm.layer_norm_arguments((2,), 4096),
+}
+
+
+def check(operator, arguments):
+    assert_matches_formula(
+        operator.function, operator.formula, arguments, constant=operator.constant
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", FAMILIES)
+def test_portable_gpu_kernels(family):
+    with portable_kernels():
+        for operator in FAMILIES[family].OPERATORS:
+            check(operator, operator.arguments("cuda", torch.bfloat16, batch=3, size=16))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", HUNGRY)
+def test_portable_gpu_kernels_with_little_shared_memory(name):
+    with portable_kernels():
+        check(ENTRIES[name], place(HUNGRY[name](), "cuda", torch.float32))
+
+
+def check_instruction_set(expected):
+    assert torchops._C.instruction_set() == expected
+    torch.manual_seed(0)
+    for family in FAMILIES.values():
+        for operator in family.OPERATORS[:2]:
+            for dtype in torch.float32, torch.float16, torch.bfloat16:
+                check(operator, operator.arguments("cpu", dtype, size=37))
+
+
+@pytest.mark.parametrize("capability", INSTRUCTION_SETS)
+def test_older_cpu_instruction_sets(capability):
+    if capability == "avx2" and torchops._C.instruction_set() == "baseline":
+        pytest.skip("needs a CPU with AVX2")
+    result = run_in_own_process(
+        check_instruction_set, INSTRUCTION_SETS[capability], ATEN_CPU_CAPABILITY=capability
+    )
+    assert result.returncode == 0, result.stderr
