@@ -9,12 +9,28 @@ from torchops.gauss_newton import (
     solve_damped,
     warp,
 )
+from torchops.pooling import (
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    max_pool_grad_grad,
+)
 
 __all__ = [
     "AlignmentResult",
     "DenseAlignment",
     "EquationConstruction",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
     "equation_construction",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_pool_grad_grad",
     "sample_with_gradient",
     "se3_exp",
     "solve_damped",

@@ -38,6 +38,10 @@ __attribute__((target("avx,f16c"))) int64_t convert_f16c(const float* source, Ha
 
 template <class From, class To>
 void convert_run(const From* source, To* target, int64_t count) {
+  if constexpr (std::is_same_v<From, To>) {
+    memcpy(target, source, count * sizeof(To));
+    return;
+  }
   int64_t done = 0;
 #ifdef __x86_64__
   if constexpr (std::is_same_v<void(From, To), void(Half, float)> ||

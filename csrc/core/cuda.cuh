@@ -113,6 +113,19 @@ __device__ __forceinline__ T* shared_memory() {
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
+// `data + i` in global memory. The compiler would expand a chain of such sums into several 64-bit
+// operations each; this is one instruction.
+template <class T, class Index>
+__device__ __forceinline__ T* shifted(T* data, Index i) {
+  if constexpr (sizeof(Index) == 8) return data + i;
+  T* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;"
+      : "=l"(result)
+      : "r"(static_cast<int>(i)), "n"(static_cast<int>(sizeof(T))), "l"(data));
+  __builtin_assume(__isGlobal(result));
+  return result;
+}
+
 __device__ __forceinline__ int64_t global_thread() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }

@@ -273,12 +273,6 @@ Definition Definition::double_backward(Kernel kernel) const {
   return backward(schema.str().c_str(), std::move(kernel));
 }
 
-Definition Definition::backward(const char* name) const {
-  Operator& backward = operator_named(name);
-  connect(op_, backward);
-  return {library_, backward};
-}
-
 Definition Definition::transposed_by(const char* name) const {
   Operator& transpose = operator_named(name);
   op_.backward = &transpose;

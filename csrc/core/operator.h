@@ -108,9 +108,6 @@ class Definition {
   // the incoming gradients, followed by what `_x_backward` returns.
   Definition double_backward(Kernel kernel) const;
 
-  // Names the backward, if that operator is defined already.
-  Definition backward(const char* name) const;
-
   // For an operator that is linear in its first argument: the backward is `name`, whose first
   // argument takes the gradient, and whose other arguments are found by name.
   Definition transposed_by(const char* name) const;

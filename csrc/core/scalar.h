@@ -182,6 +182,12 @@ void with_real(DType dtype, Body&& body) {
   return dtype == DType::float64 ? body(double{}) : body(float{});
 }
 
+// For kernels that only move elements.
+template <class Body>
+void with_word(int bytes, const Body& body) {
+  return bytes == 2 ? body(uint16_t{}) : bytes == 4 ? body(uint32_t{}) : body(uint64_t{});
+}
+
 template <class Body>
 void with_flag(bool flag, Body&& body) {
   return flag ? body(std::true_type{}) : body(std::false_type{});

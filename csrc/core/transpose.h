@@ -12,11 +12,6 @@ struct Transpose {
   void* target;
 };
 
-template <class Body>
-void with_word(int bytes, const Body& body) {
-  return bytes == 2 ? body(uint16_t{}) : bytes == 4 ? body(uint32_t{}) : body(uint64_t{});
-}
-
 void run(Cpu, const Transpose& args);
 void run(const Gpu& gpu, const Transpose& args);
 

@@ -30,6 +30,9 @@ c10::SymDimVector check_operands(const Operands& operands) {
                "expected features whose height and width are from 1 to ", kLongestSide,
                ", but got ", features.sym_sizes());
   }
+  check.that(features.sym_size(2) * features.sym_size(3) <= std::numeric_limits<int32_t>::max(),
+             "expected features of fewer than 2^31 pixels per image, but got ",
+             features.sym_sizes());
   return {points.sym_size(0), points.sym_size(1), features.sym_size(1)};
 }
 

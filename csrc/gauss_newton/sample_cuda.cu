@@ -12,7 +12,9 @@ __device__ __forceinline__ void load_taps(const Sample& args, const Stencil<S>& 
   TORCHOPS_UNROLL
   for (int t = 0; t < kSampleTaps; ++t) {
     S pack[V];
-    features.load(stencil.pixel(t, args.width) * args.pixel_stride(), pack);
+    features.load(uint64_t{static_cast<uint32_t>(stencil.pixel(t, args.width))} *
+                      static_cast<uint32_t>(args.pixel_stride()),
+                  pack);
     TORCHOPS_UNROLL
     for (int v = 0; v < V; ++v) taps[v][t] = pack[v];
   }
@@ -45,18 +47,21 @@ __global__ void __launch_bounds__(kPointThreads)
   }
 }
 
-template <class S, class T, int V>
+template <class S, class T, int V, bool Repeatable>
 __global__ void __launch_bounds__(kPointThreads)
     sample_backward_kernel(SampleBackward args, PointGroups groups) {
   using R = PartOf<S>;
   const bool active = groups.point() < groups.count;
   const int64_t point = active ? groups.point() : 0;
   const int64_t problem = groups.problem();
-  const Stencil<S> stencil = stencil_at<S>(args, point);
+  Stencil<S> stencil = stencil_at<S>(args, point);
   R grad_point[2] = {};
 #pragma unroll 1
   for (int64_t c = groups.lane() * V; active && stencil.valid() && c < args.channels;
        c += groups.lanes * V) {
+    // Hoisted out of this loop, the taps' addresses would take fifty registers.
+    TORCHOPS_UNROLL
+    for (int& cell : stencil.y.cells) asm volatile("" : "+r"(cell));
     R values[V];
     R gradient[2 * V];
     Reader<R, T>(Input{args.grad_values}).load(point * args.channels + c, values);
@@ -84,9 +89,9 @@ __global__ void __launch_bounds__(kPointThreads)
       R terms[V];
       TORCHOPS_UNROLL
       for (int v = 0; v < V; ++v) terms[v] = grad_taps[v][t];
-      args.grad_features.add(point * kSampleTaps + t,
-                             problem * args.pixels() + stencil.pixel(t, args.width), args.channels,
-                             c, terms);
+      args.grad_features.template add<Repeatable>(
+          point * kSampleTaps + t, problem * args.pixels() + stencil.pixel(t, args.width),
+          args.channels, c, terms);
     }
   }
   if (args.grad_coordinates == nullptr) return;
@@ -112,8 +117,12 @@ void run(const Gpu& gpu, const SampleForward& args) {
 void run(const Gpu& gpu, const SampleBackward& args) {
   with_packed_types(args.dtype, args.dual, is_packed(args), [&](auto scalar, auto type, auto pack) {
     const PointGroups groups(args.batch, args.points, args.channels / pack);
-    launch(gpu, sample_backward_kernel<decltype(scalar), decltype(type), pack>, groups.grid(), args,
-           groups);
+    with_flag(args.grad_features.rows != nullptr, [&](auto repeatable) {
+      launch(gpu,
+             sample_backward_kernel<decltype(scalar), decltype(type), decltype(pack)::value,
+                                    repeatable>,
+             groups.grid(), args, groups);
+    });
   });
 }
 

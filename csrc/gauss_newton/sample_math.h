@@ -51,8 +51,8 @@ struct Stencil {
   static TORCHOPS_INLINE constexpr int row_of(int tap) { return (tap + 2) / 4; }
   static TORCHOPS_INLINE constexpr int column_of(int t) { return t - tap(row_of(t), 0); }
 
-  TORCHOPS_INLINE int64_t pixel(int tap, int width) const {
-    return int64_t{y.cells[row_of(tap)]} * width + x.cells[column_of(tap)];
+  TORCHOPS_INLINE int pixel(int tap, int width) const {
+    return y.cells[row_of(tap)] * width + x.cells[column_of(tap)];
   }
 
   // At the corner (i, j) of the point's cell.

@@ -12,14 +12,15 @@ struct Scatter {
   int64_t* rows = nullptr;
 
 #ifdef __CUDACC__
-  template <class R, int V>
+  template <bool Repeatable, class R, int V>
   __device__ __forceinline__ void add(int64_t tap, int64_t row, int64_t channels, int64_t c,
                                       const R (&terms)[V]) const {
-    R* target = static_cast<R*>(sums) + (rows == nullptr ? row : tap) * channels + c;
-    if (rows != nullptr) {
+    if constexpr (Repeatable) {
       if (c == 0) rows[tap] = row;
-      return store(target, terms);
+      return store(static_cast<R*>(sums) + tap * channels + c, terms);
     }
+    R* target = static_cast<R*>(sums) + row * channels + c;
+
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
     if constexpr (std::is_same_v<R, float> && V == 4) {
       atomicAdd(reinterpret_cast<float4*>(target),

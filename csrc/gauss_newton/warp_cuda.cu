@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kPointThreads)
   }
 }
 
-template <class S, class T, int V>
+template <class S, class T, int V, bool Repeatable>
 __global__ void __launch_bounds__(kPointThreads)
     warp_backward_kernel(WarpBackward args, PointGroups groups) {
   using R = PartOf<S>;
@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(kPointThreads)
         R terms[V];
         TORCHOPS_UNROLL
         for (int v = 0; v < V; ++v) terms[v] = grad[v] * leading(taps.weights[t]);
-        args.grad_input.add(point * args.taps + first + t, taps.rows[t], args.channels, c, terms);
+        args.grad_input.template add<Repeatable>(point * args.taps + first + t, taps.rows[t],
+                                                 args.channels, c, terms);
       }
     }
     if (args.grad_weight == nullptr) continue;
@@ -108,8 +109,12 @@ void run(const Gpu& gpu, const WarpBackward& args) {
   with_packed_types(args.dtype, args.dual, args.channels % kChannelPack == 0,
                     [&](auto scalar, auto type, auto pack) {
                       const PointGroups groups(args.batch, args.points, args.channels / pack);
-                      launch(gpu, warp_backward_kernel<decltype(scalar), decltype(type), pack>,
-                             groups.grid(), args, groups);
+                      with_flag(args.grad_input.rows != nullptr, [&](auto repeatable) {
+                        launch(gpu,
+                               warp_backward_kernel<decltype(scalar), decltype(type),
+                                                    decltype(pack)::value, repeatable>,
+                               groups.grid(), args, groups);
+                      });
                     });
 }
 

@@ -1,0 +1,230 @@
+// Max pooling on the CPU, as a pass along the rows and a pass down the columns of a tile. The tile
+// is first copied with its padding, so that the passes run over whole vectors and test nothing.
+#include "core/cpu.h"
+#include "core/math.h"
+#include "pooling/pool.h"
+
+namespace torchops {
+namespace {
+
+constexpr int kLanes = 16;
+
+template <class R>
+struct Maxima {
+  R* values;
+  int32_t* cells;
+
+  Maxima operator+(int64_t i) const { return {values + i, cells + i}; }
+};
+
+// Reduces kLanes windows of `taps` cells. read(tap, lane, value, cell) gives one cell.
+template <class R, class Read>
+TORCHOPS_INLINE void reduce_lanes(int taps, bool resume, Maxima<R> result, const Read& read) {
+  R values[kLanes];
+  int32_t cells[kLanes];
+  TORCHOPS_SIMD
+  for (int lane = 0; lane < kLanes; ++lane) {
+    values[lane] = -infinity<R>();
+    cells[lane] = -1;
+  }
+  if (resume) {
+    memcpy(values, result.values, sizeof(values));
+    memcpy(cells, result.cells, sizeof(cells));
+  }
+  for (int tap = 0; tap < taps; ++tap) {
+    TORCHOPS_SIMD
+    for (int lane = 0; lane < kLanes; ++lane) {
+      R value;
+      int32_t cell;
+      read(tap, lane, value, cell);
+      const bool taken = replaces(value, values[lane]);
+      values[lane] = taken ? value : values[lane];
+      cells[lane] = taken ? cell : cells[lane];
+    }
+    asm("");  // the lanes are the loop to vectorise, not the taps
+  }
+  memcpy(result.values, values, sizeof(values));
+  memcpy(result.cells, cells, sizeof(cells));
+}
+
+struct TileShape {
+  int64_t rows, columns;  // of outputs
+
+  explicit TileShape(const Pool& pool) {
+    constexpr int64_t kTileCells = 16384;
+    const int64_t across = pool.width.stride * pool.inner;
+    const int64_t least_rows = std::min<int64_t>(
+        2 * ceil_div(pool.height.extent(), pool.height.stride), pool.height.output);
+    const int64_t least_columns = ceil_div(pool.width.extent(), pool.width.stride) * 4;
+    columns =
+        std::min(std::max(kTileCells / (across * least_rows * pool.height.stride), least_columns),
+                 pool.width.output);
+    rows = std::clamp(kTileCells / (across * columns * pool.height.stride), least_rows,
+                      pool.height.output);
+  }
+};
+
+template <class R, class Offset>
+class TileReducer {
+ public:
+  TileReducer(const PoolForward& args, const TileShape& shape)
+      : args_(args),
+        // Planar rows lie end to end, and are reduced as one.
+        padded_columns_(round_up((shape.columns - 1) * args.width.stride + args.width.extent(),
+                                 args.width.stride)),
+        pitch_((args.inner == 1 ? padded_columns_ / args.width.stride : shape.columns) *
+               args.inner),
+        best_pitch_(round_up(shape.columns * args.inner, kLanes)) {
+    const int64_t lines = (shape.rows - 1) * args.height.stride + args.height.extent();
+    const int64_t kept = std::min(lines, args.height.input);
+    padded_.resize(kept * padded_columns_ * args.inner + int64_t{kLanes} * args.width.stride +
+                   args.width.extent());
+    values_.resize(kept * pitch_ + kLanes + shape.rows * best_pitch_);
+    cells_.resize(values_.size());
+    lines_ = {values_.data(), cells_.data()};
+    best_ = lines_ + (kept * pitch_ + kLanes);
+  }
+
+  TORCHOPS_INLINE void run(int64_t outer, int64_t z, int64_t top, int64_t left, int64_t rows,
+                           int64_t columns) {
+    const auto& depth = args_.depth;
+    const auto& height = args_.height;
+    const int64_t first_line = std::max<int64_t>(height.start(top), 0);
+    const int64_t lines =
+        std::min(height.start(top + rows - 1) + height.extent(), height.input) - first_line;
+    for (int tap = depth.first_tap(z); tap < depth.end_tap(z); ++tap) {
+      const int64_t slice = outer * depth.input + depth.start(z) + int64_t{tap} * depth.dilation;
+      load(slice * height.input + first_line, lines, left);
+      reduce_rows(lines, columns);
+      for (int64_t row = 0; row < rows; ++row) {
+        reduce_columns(top + row, first_line, tap, tap > depth.first_tap(z), columns,
+                       best_ + row * best_pitch_);
+      }
+    }
+    for (int64_t row = 0; row < rows; ++row)
+      write(outer, z, top + row, left, columns, best_ + row * best_pitch_);
+  }
+
+ private:
+  TORCHOPS_INLINE void load(int64_t first_row, int64_t rows, int64_t left) {
+    const int64_t inner = args_.inner;
+    const int64_t start = args_.width.start(left);
+    const int64_t first = std::max<int64_t>(start, 0);
+    const int64_t count = std::min(start + padded_columns_, args_.width.input) - first;
+    if (left != padded_for_) std::fill(padded_.begin(), padded_.end(), -infinity<R>());
+    padded_for_ = left;
+    for (int64_t row = 0; row < rows; ++row) {
+      const void* source = advance(args_.input, args_.dtype,
+                                   ((first_row + row) * args_.width.input + first) * inner);
+      convert(source, args_.dtype, &padded_[(row * padded_columns_ + first - start) * inner],
+              count * inner);
+    }
+  }
+
+  TORCHOPS_INLINE void reduce_rows(int64_t lines, int64_t columns) {
+    const int64_t inner = args_.inner;
+    const int64_t step = args_.width.dilation * inner;
+    const int64_t stride = args_.width.stride;
+    const auto sweep = [&](const R* source, auto lane_stride, int64_t count, Maxima<R> result) {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        reduce_lanes(args_.width.kernel, false, result + i,
+                     [&](int tap, int lane, R& value, int32_t& cell) {
+                       value = (source + i * lane_stride + tap * step)[lane * lane_stride];
+                       cell = tap;
+                     });
+      }
+    };
+    if (inner == 1) {
+      if (stride == 1) return sweep(padded_.data(), Int<1>{}, lines * pitch_, lines_);
+      if (stride == 2) return sweep(padded_.data(), Int<2>{}, lines * pitch_, lines_);
+      return sweep(padded_.data(), stride, lines * pitch_, lines_);
+    }
+    // Lanes past a run spill into the next, which is written after it.
+    const int64_t runs = stride == 1 ? 1 : columns;
+    for (int64_t line = 0; line < lines; ++line) {
+      for (int64_t x = 0; x < runs; ++x) {
+        sweep(&padded_[(line * padded_columns_ + x * stride) * inner], Int<1>{},
+              stride == 1 ? columns * inner : inner, lines_ + (line * pitch_ + x * inner));
+      }
+    }
+  }
+
+  TORCHOPS_INLINE void reduce_columns(int64_t y, int64_t first_line, int depth_tap, bool resume,
+                                      int64_t columns, Maxima<R> best) {
+    const auto& height = args_.height;
+    const int first = height.first_tap(y);
+    const int taps = height.end_tap(y) - first;
+    const int width = args_.width.kernel;
+    const int first_cell = (depth_tap * height.kernel + first) * width;
+    const int64_t step = height.dilation * pitch_;
+    const Maxima<R> top =
+        lines_ + (height.start(y) + int64_t{first} * height.dilation - first_line) * pitch_;
+    for (int64_t i = 0; i < columns * args_.inner; i += kLanes) {
+      reduce_lanes(taps, resume, best + i, [&](int tap, int lane, R& value, int32_t& cell) {
+        const Maxima<R> line = top + (i + tap * step);
+        value = line.values[lane];
+        cell = line.cells[lane] + first_cell + tap * width;
+      });
+    }
+  }
+
+  TORCHOPS_INLINE void write(int64_t outer, int64_t z, int64_t y, int64_t left, int64_t columns,
+                             Maxima<R> best) {
+    const int64_t count = columns * args_.inner;
+    const int64_t first =
+        (((outer * args_.depth.output + z) * args_.height.output + y) * args_.width.output + left) *
+        args_.inner;
+    convert(best.values, advance(args_.output, args_.dtype, first), args_.dtype, count);
+    if (args_.offsets == nullptr) return;
+    Offset* offsets = static_cast<Offset*>(args_.offsets) + first;
+    int32_t any = 0;
+    const int32_t* cells = best.cells;
+    TORCHOPS_SIMD
+    for (int64_t i = 0; i < count; ++i) {
+      offsets[i] = static_cast<Offset>(cells[i]);
+      any |= cells[i];
+    }
+    // A window of −inf took no cell, and gets its first.
+    for (int64_t i = 0; any < 0 && i < count; ++i) {
+      if (cells[i] >= 0) continue;
+      const int row = args_.depth.first_tap(z) * args_.height.kernel + args_.height.first_tap(y);
+      offsets[i] = static_cast<Offset>(row * args_.width.kernel +
+                                       args_.width.first_tap(left + i / args_.inner));
+    }
+  }
+
+  const PoolForward& args_;
+  int64_t padded_columns_, pitch_, best_pitch_;
+  int64_t padded_for_ = -1;  // the tile column whose padding is in place
+  std::vector<R> padded_, values_;
+  std::vector<int32_t> cells_;
+  Maxima<R> lines_, best_;
+};
+
+}  // namespace
+
+void run(Cpu /*device*/, const PoolForward& args) {
+  const TileShape shape(args);
+  const int64_t down = ceil_div(args.height.output, shape.rows);
+  const int64_t across = ceil_div(args.width.output, shape.columns);
+  const int64_t cost = shape.rows * shape.columns * args.inner * args.depth.kernel *
+                       (args.height.kernel + args.width.kernel);
+  with_real(args.dtype, [&](auto real) {
+    with_offset_type(args, [&](auto offset) {
+      vectorized_ranges(args.outer * args.depth.output * down * across, cost / 2,
+                        [&](int64_t begin, int64_t end) {
+                          TileReducer<decltype(real), decltype(offset)> reducer(args, shape);
+                          for (int64_t task = begin; task < end; ++task) {
+                            const int64_t top = task % down * shape.rows;
+                            const int64_t left = task / down % across * shape.columns;
+                            const int64_t slice = task / down / across;
+                            reducer.run(slice / args.depth.output, slice % args.depth.output, top,
+                                        left, std::min(shape.rows, args.height.output - top),
+                                        std::min(shape.columns, args.width.output - left));
+                          }
+                        });
+    });
+  });
+}
+
+}  // namespace torchops

@@ -1,0 +1,209 @@
+// Mᵀg and Mv on the CPU. An offset that leads outside the plane selects nothing.
+#include "core/cpu.h"
+#include "pooling/pool.h"
+
+namespace torchops {
+namespace {
+
+struct Range {
+  int64_t begin, end;
+};
+
+struct Windows {
+  Range depth, height, width;
+};
+
+// Visits windows in memory order, with the position in the plane of each cell that they select.
+template <class T, class Offset>
+class Selection {
+ public:
+  explicit Selection(const PoolSelection& args)
+      : args_(args), distances_(std::max(args.cells(), kMostByteCells)) {
+    int cell = 0;
+    for (int64_t z = 0; z < args.depth.kernel; ++z) {
+      for (int64_t y = 0; y < args.height.kernel; ++y) {
+        for (int64_t x = 0; x < args.width.kernel; ++x) {
+          distances_[cell++] =
+              position(z * args.depth.dilation, y * args.height.dilation, x * args.width.dilation);
+        }
+      }
+    }
+  }
+
+  // Calls visit(window, position), which must check the position.
+  template <class Visit>
+  TORCHOPS_INLINE void for_each(int64_t outer, const Windows& windows, const Visit& visit) const {
+    const int64_t inner = args_.inner;
+    const int64_t step = args_.width.stride * inner;
+    const auto* offsets = static_cast<const Offset*>(args_.offsets);
+    const int64_t* distances = distances_.data();
+    const auto last_cell = static_cast<uint32_t>(distances_.size() - 1);
+    const auto distance = [=](int64_t window) {
+      return distances[sizeof(Offset) == 1 ? offsets[window]
+                                           : std::min<uint32_t>(offsets[window], last_cell)];
+    };
+    for (int64_t z = windows.depth.begin; z < windows.depth.end; ++z) {
+      for (int64_t y = windows.height.begin; y < windows.height.end; ++y) {
+        const int64_t row =
+            ((outer * args_.depth.output + z) * args_.height.output + y) * args_.width.output;
+        int64_t corner = position(args_.depth.start(z), args_.height.start(y),
+                                  args_.width.start(windows.width.begin));
+        const int64_t end = row + windows.width.end;
+        if (args_.input != nullptr) {
+          for (int64_t x = windows.width.begin; x < windows.width.end; ++x)
+            ties(outer, z, y, x, (row + x) * inner, visit);
+        } else if (inner == 1) {
+          for (int64_t at = row + windows.width.begin; at < end; ++at, corner += step)
+            visit(at, corner + distance(at));
+        } else {
+          for (int64_t at = (row + windows.width.begin) * inner; at < end * inner;
+               at += inner, corner += step) {
+            for (int64_t c = 0; c < inner; ++c) visit(at + c, corner + c + distance(at + c));
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  int64_t position(int64_t z, int64_t y, int64_t x) const {
+    return ((z * args_.height.input + y) * args_.width.input + x) * args_.inner;
+  }
+
+  template <class Visit>
+  void ties(int64_t outer, int64_t z, int64_t y, int64_t x, int64_t first,
+            const Visit& visit) const {
+    const T* plane = static_cast<const T*>(args_.input) + outer * args_.input_plane();
+    for (int64_t c = 0; c < args_.inner; ++c) {
+      for_each_tie(args_, plane + c, z, y, x, widen(static_cast<const T*>(args_.output)[first + c]),
+                   static_cast<const Offset*>(args_.offsets)[first + c],
+                   [&](int64_t at) { visit(first + c, at + c); });
+    }
+  }
+
+  const PoolSelection& args_;
+  std::vector<int64_t> distances_;  // from a window's corner to each of its cells
+};
+
+// Cuts the input or output planes into bands along their slowest axis. A band is contiguous, fits
+// in cache, and belongs to one thread.
+struct Bands {
+  const PoolAxis<int64_t>* axis;
+  Range Windows::*range;
+  int64_t length, unit, size, count;
+
+  Bands(const Pool& pool, bool of_input) {
+    constexpr int64_t kBandCells = 32768;
+    const auto length_of = [&](const PoolAxis<int64_t>& each) {
+      return of_input ? each.input : each.output;
+    };
+    const bool deep = length_of(pool.depth) > 1;
+    const bool tall = length_of(pool.height) > 1;
+    axis = deep ? &pool.depth : tall ? &pool.height : &pool.width;
+    range = deep ? &Windows::depth : tall ? &Windows::height : &Windows::width;
+    length = length_of(*axis);
+    unit = (of_input ? pool.input_plane() : pool.output_plane()) / length;
+    // Windows that straddle two bands of the input are visited for both.
+    const int64_t overlap = of_input ? axis->extent() - 1 : 0;
+    size = std::min(std::max({kBandCells / unit, 8 * overlap, int64_t{1}}), length);
+    count = ceil_div(length, size);
+  }
+
+  Range at(int64_t task) const {
+    return {task % count * size, std::min((task % count + 1) * size, length)};
+  }
+
+  Windows windows(const Pool& pool, const Range& along) const {
+    Windows all{{0, pool.depth.output}, {0, pool.height.output}, {0, pool.width.output}};
+    all.*range = along;
+    return all;
+  }
+};
+
+template <class T, class Offset>
+void scatter(const PoolScatter& args) {
+  const Selection<T, Offset> selection(args);
+  const Bands bands(args, true);
+  const auto& axis = *bands.axis;
+  parallel_ranges(
+      args.outer * bands.count, bands.size * bands.unit, [&](int64_t begin, int64_t end) {
+        Staging<RealOf<T>> staging;
+        for (int64_t task = begin; task < end; ++task) {
+          const Range band = bands.at(task);
+          const Range covering{
+              std::max<int64_t>(band.begin + axis.padding - axis.extent() + axis.stride, 0) /
+                  axis.stride,
+              std::min((band.end - 1 + axis.padding) / axis.stride + 1, axis.output)};
+          const int64_t first = band.begin * bands.unit;
+          const int64_t count = (band.end - band.begin) * bands.unit;
+          const int64_t plane = task / bands.count * args.input_plane();
+          RealOf<T>* sums = staging.target(args.result, args.dtype, plane + first, count);
+          std::fill_n(sums, count, 0);
+          const T* values = static_cast<const T*>(args.values);
+          selection.for_each(
+              task / bands.count, bands.windows(args, covering), [=](int64_t window, int64_t cell) {
+                if (static_cast<uint64_t>(cell - first) < static_cast<uint64_t>(count))
+                  sums[cell - first] += widen(values[window]);
+              });
+          staging.commit(args.result, args.dtype, plane + first, count);
+        }
+      });
+}
+
+template <class T, class Offset>
+void gather(const PoolGather& args) {
+  const Selection<T, Offset> selection(args);
+  const Bands bands(args, false);
+  const auto plane = static_cast<uint64_t>(args.input_plane());
+  parallel_ranges(args.outer * bands.count, bands.size * bands.unit,
+                  [&](int64_t begin, int64_t end) {
+                    Staging<RealOf<T>> staging;
+                    for (int64_t task = begin; task < end; ++task) {
+                      const int64_t outer = task / bands.count;
+                      const Range band = bands.at(task);
+                      const Windows windows = bands.windows(args, band);
+                      if (args.values == nullptr) {
+                        auto* indices = static_cast<int64_t*>(args.result);
+                        const int64_t inner = args.inner;
+                        const int64_t period = args.index_period;
+                        selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
+                          const int64_t index = inner == 1 ? cell : cell / inner;
+                          indices[window] = index < period ? index : index % period;
+                        });
+                        continue;
+                      }
+                      const T* values = static_cast<const T*>(args.values) + outer * plane;
+                      if (args.input == nullptr) {
+                        T* result = static_cast<T*>(args.result);
+                        selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
+                          result[window] = static_cast<uint64_t>(cell) < plane ? values[cell] : T{};
+                        });
+                        continue;
+                      }
+                      const int64_t first = outer * args.output_plane() + band.begin * bands.unit;
+                      const int64_t count = (band.end - band.begin) * bands.unit;
+                      RealOf<T>* sums = staging.target(args.result, args.dtype, first, count);
+                      std::fill_n(sums, count, 0);
+                      selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
+                        sums[window - first] += widen(values[cell]);
+                      });
+                      staging.commit(args.result, args.dtype, first, count);
+                    }
+                  });
+}
+
+}  // namespace
+
+void run(Cpu /*device*/, const PoolScatter& args) {
+  with_storage(args.dtype, [&](auto type) {
+    with_offset_type(args, [&](auto offset) { scatter<decltype(type), decltype(offset)>(args); });
+  });
+}
+
+void run(Cpu /*device*/, const PoolGather& args) {
+  with_storage(args.dtype, [&](auto type) {
+    with_offset_type(args, [&](auto offset) { gather<decltype(type), decltype(offset)>(args); });
+  });
+}
+
+}  // namespace torchops
