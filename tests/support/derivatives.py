@@ -40,7 +40,6 @@ def backward_pass(outputs, leaves, *, probe=random_probe, seed=0, create_graph=T
             list(leaves.values()),
             [probes[name] for name in live],
             create_graph=create_graph,
-            retain_graph=True,
             allow_unused=True,
         )
     gradients = {
