@@ -148,9 +148,8 @@ def test_func_grad_jvp_and_hessian(operator, device):
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
 def test_func_vmap(operator, device, autocast):
     samples = [operator.arguments(device, torch.float32) for _ in range(3)]
-    stacked = {
-        name: torch.stack([sample[name] for sample in samples]) for name in tensors_in(samples[0])
-    }
+    names = [name for name in tensors_in(samples[0]) if name not in operator.structure]
+    stacked = {name: torch.stack([sample[name] for sample in samples]) for name in names}
     with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         mapped = torch.func.vmap(lambda tensors: operator.function(**samples[0] | tensors))(stacked)
     looped = zip(*(as_tuple(operator.function(**sample)) for sample in samples), strict=True)

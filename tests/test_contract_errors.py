@@ -37,7 +37,7 @@ def test_wrong_shapes_and_settings(operator, device):
 def test_wrong_types(operator, device):
     arguments = operator.arguments(device, torch.float32)
     for position, (name, tensor) in enumerate(tensors_in(arguments).items()):
-        if tensor.dim() == 0:
+        if tensor.dim() == 0 or name in operator.any_type:
             continue
         assert_refused(operator, arguments, name, tensor.to(torch.int16))
         if position > 0 and name not in operator.float32:

@@ -7,7 +7,7 @@ import torch
 from support.accuracy import assert_near
 from support.derivatives import derivatives
 from support.tensors import as_tuple, large, tensors_in
-from table import every_operator
+from table import operators_promising
 
 PROBLEMS = 7
 
@@ -33,14 +33,14 @@ def check_both_ends(operator, arguments, size, repeats, order):
         assert_near(value[-PROBLEMS:], expected[name], f"end of {name}")
 
 
-@every_operator
+@operators_promising("any_batch")
 def test_batch_of_70_000(operator, device):
     arguments = operator.arguments(device, batch=PROBLEMS, size=1)
     check_both_ends(operator, arguments, size=1, repeats=10_000, order=2)
 
 
 @large
-@every_operator
+@operators_promising("any_batch")
 def test_more_than_2_to_the_31_elements(operator, roomy_gpu):
     size = 64
     arguments = operator.arguments(roomy_gpu, torch.bfloat16, batch=PROBLEMS, size=size)

@@ -43,7 +43,8 @@ def test_float32_arguments_beside_16_bit_ones(operator, device, dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides(operator, device, layout):
     arguments = operator.arguments(device, torch.float32, batch=3, size=8)
-    check(operator, map_tensors(layout, arguments), probe=laid_out_probe(layout))
+    kept = {name: arguments[name] for name in operator.structure if layout is tensors.expanded}
+    check(operator, map_tensors(layout, arguments) | kept, probe=laid_out_probe(layout))
 
 
 @pytest.mark.kernels
@@ -62,7 +63,7 @@ def test_one_misaligned_tensor_among_aligned_ones(operator, device):
         check(operator, arguments | {name: tensors.misaligned(value)})
 
 
-@every_operator
+@operators_promising("any_batch")
 @pytest.mark.parametrize("batch", [0, 1])
 def test_smallest_sizes(operator, device, batch):
     check(operator, operator.arguments(device, torch.float32, batch=batch, size=1))

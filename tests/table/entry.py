@@ -9,7 +9,7 @@ from support.tensors import is_floating, place
 import torchops
 
 # The promises that an operator may be exempt from, by giving a reason in `Operator.exempt`.
-EXEMPTIBLE = {"channels_last", "non_finite", "only_asked_gradients"}
+EXEMPTIBLE = {"any_batch", "channels_last", "non_finite", "only_asked_gradients"}
 NOT_AN_IMAGE = {"channels_last": "no output is an image"}
 
 
@@ -28,6 +28,12 @@ class Operator:
     constant: tuple = ()
     # Arguments that may be float32 beside 16-bit ones.
     float32: tuple = ()
+    # Tensors that may have any real type.
+    any_type: tuple = ()
+    # Tensors that describe a structure, which makes no sense expanded or mapped over.
+    structure: tuple = ()
+    # Whether to call torch.ops, because the Python function takes an object for those tensors.
+    through_ops: bool = False
     # Whether a backward pass scatters with atomics on the GPU.
     atomics: bool = False
     exempt: dict = field(default_factory=dict)
@@ -41,7 +47,7 @@ class Operator:
 
     @property
     def function(self):
-        return getattr(torchops, self.name)
+        return getattr(torch.ops.torchops if self.through_ops else torchops, self.name)
 
     def arguments(self, device, dtype=torch.float64, *, batch=2, size=3):
         return place(self.sample(batch, size), device, dtype)
@@ -52,9 +58,27 @@ class Operator:
 
 
 @dataclass(frozen=True)
+class Procedure:
+    """An operator without derivatives, which may take lists of tensors and change them."""
+
+    name: str
+    formula: Callable
+    # (batch, size) -> float64 CPU arguments by name. Tensors of other types keep their type.
+    sample: Callable
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def function(self):
+        return getattr(torchops, self.name)
+
+
+@dataclass(frozen=True)
 class Module:
     name: str
-    settings: dict
+    # The constructor's arguments, or a function that makes them.
+    settings: dict | Callable
     # () -> float64 CPU tensors to call it with.
     sample: Callable
 
@@ -62,5 +86,6 @@ class Module:
         return self.name
 
     def build(self, device):
-        module = getattr(torchops, self.name)(**self.settings).to(device, torch.float64)
+        settings = self.settings() if callable(self.settings) else self.settings
+        module = getattr(torchops, self.name)(**settings).to(device, torch.float64)
         return module, [tensor.to(device) for tensor in self.sample()]
