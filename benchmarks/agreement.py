@@ -65,6 +65,8 @@ def check_agreement(case: Case, peer: Peer, inputs: Sequence[Any]) -> None:
     narrow = [_TOLERANCES[x.dtype] for x in tensors_in(inputs) if x.dtype in _TOLERANCES]
     tolerance = case.tolerance or max(narrow, default=_WIDE_TOLERANCE)
     wide = _widened(inputs) if narrow else inputs
+    if case.in_place:
+        inputs, wide = copy.deepcopy(inputs), copy.deepcopy(wide)
     twice = peer.twice_differentiable and peer.eager
     ours = _derivatives(case.ours, inputs, twice)
     theirs = _derivatives(peer.function, wide, twice)

@@ -71,6 +71,8 @@ class Case:
     read_bytes: int | None = None
     # Piecewise linear: no backward needs the inputs, and their second gradient is zero.
     linear: bool = False
+    # Changes its inputs, so ours and a peer are compared on copies of them.
+    in_place: bool = False
     # Judged by the time of eager calls, not of graph replay, and has no floor.
     host_bound: bool = False
     # Wraps ours and each peer for timing, after compiling: a Python loop over time steps, say.
