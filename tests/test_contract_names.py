@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.accuracy import assert_identical
 from table import OPERATORS, every_module, every_operator
+from table.darknet import PROCEDURES
 
 import torchops
 
@@ -18,14 +19,15 @@ def test_every_public_operator_is_in_the_table():
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("torchops::") and not name.startswith("torchops::_")
     }
-    assert registered == {operator.name for operator in OPERATORS}
+    assert registered == {operator.name for operator in OPERATORS + PROCEDURES}
 
 
-@every_operator
+@pytest.mark.parametrize("operator", OPERATORS + PROCEDURES, ids=str)
 def test_function_is_exported_typed_and_documented(operator):
-    signature = inspect.signature(operator.function)
+    function = getattr(torchops, operator.name)
+    signature = inspect.signature(function)
     assert operator.name in torchops.__all__
-    assert inspect.getdoc(operator.function)
+    assert inspect.getdoc(function)
     assert signature.return_annotation is not signature.empty
     for parameter in signature.parameters.values():
         assert parameter.annotation is not parameter.empty, parameter.name

@@ -6,7 +6,7 @@ from support.accuracy import assert_matches_formula
 from support.hardware import portable_kernels
 from support.process import run_in_own_process
 from support.tensors import normal, place
-from table import FAMILIES, OPERATORS, gauss_newton, lstm
+from table import FAMILIES, OPERATORS, darknet, gauss_newton, lstm
 
 import torchops
 
@@ -20,6 +20,8 @@ HUNGRY = {
     ),
     "sparse_relu": lambda: lstm.sparse_relu_arguments((2,), 32_768),
     "layer_norm_lstm_gates": lambda: lstm.layer_norm_arguments((2,), 4096),
+    "batch_norm_act": lambda: darknet.batch_norm_arguments(6, 2, 76, 76),
+    "softmax": lambda: {"x": 4 * normal(2, 32_768), "dim": 1},
 }
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from table import gauss_newton, lstm, pooling
+from table import darknet, gauss_newton, lstm, pooling
 
-FAMILIES = {"gauss_newton": gauss_newton, "pooling": pooling, "lstm": lstm}
+FAMILIES = {"gauss_newton": gauss_newton, "pooling": pooling, "lstm": lstm, "darknet": darknet}
 OPERATORS = [entry for family in FAMILIES.values() for entry in family.OPERATORS]
 MODULES = [entry for family in FAMILIES.values() for entry in family.MODULES]
 
