@@ -36,7 +36,28 @@ struct Grid {
   dim3 threads;
   size_t shared_bytes = 0;
   int blocks_y = 1;
+  // Lets a short kernel start before the previous one ends. It must `wait_for_previous_kernel`.
+  bool overlapped = false;
 };
+
+constexpr bool has_hopper_code() {
+  for (const int architecture : {__CUDA_ARCH_LIST__}) {
+    if (architecture == 900) return true;
+  }
+  return false;
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // The limit is raised to one fixed value, since threads that launch one kernel share it.
 template <class Kernel>
@@ -65,6 +86,10 @@ void launch(const Gpu& gpu, Kernel* kernel, const Grid& grid, const Arguments&..
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(gpu.stream);
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &overlap;
+  config.numAttrs = grid.overlapped && gpu.hopper && has_hopper_code() ? 1 : 0;
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -8,9 +8,11 @@
 #ifdef __CUDACC__
 #define TORCHOPS_INLINE __host__ __device__ __forceinline__
 #define TORCHOPS_UNROLL _Pragma("unroll")
+#define TORCHOPS_ROLLED _Pragma("unroll 1")
 #else
 #define TORCHOPS_INLINE inline __attribute__((always_inline))
 #define TORCHOPS_UNROLL _Pragma("GCC unroll 16")
+#define TORCHOPS_ROLLED
 #endif
 
 namespace torchops {
@@ -33,6 +35,14 @@ TORCHOPS_INLINE constexpr int size_of(DType dtype) {
          : dtype == DType::float64 ? 8
          : dtype == DType::boolean ? 1
                                    : 2;
+}
+
+inline const void* advance(const void* data, DType dtype, int64_t count) {
+  return static_cast<const char*>(data) + count * size_of(dtype);
+}
+
+inline void* advance(void* data, DType dtype, int64_t count) {
+  return static_cast<char*>(data) + count * size_of(dtype);
 }
 
 template <class T>
@@ -175,6 +185,13 @@ void with_storage(DType dtype, Body&& body) {
   if (dtype == DType::float64) return body(double{});
   if (dtype == DType::float16) return body(Half{});
   return body(BFloat16{});
+}
+
+// For kernels that float64 does not take.
+template <class Body>
+void with_narrow_storage(DType dtype, Body&& body) {
+  if (dtype == DType::float32) return body(float{});
+  return dtype == DType::float16 ? body(Half{}) : body(BFloat16{});
 }
 
 template <class Body>

@@ -11,21 +11,37 @@ TORCHOPS_INLINE constexpr int64_t span_bytes(int64_t bytes) {
 }
 
 // Starts copying bytes [first, first + count) of `base`, which is 16-byte aligned, and returns
-// where they will lie after `finish_fetches`.
+// where they will lie after `finish_fetches`. `Threads` is the size of the block, or 0 if that
+// varies.
 template <int Threads>
 __device__ __forceinline__ char* fetch_span(char* buffer, const void* base, int64_t first,
                                             int count) {
   const int lead = static_cast<int>(first) & (kPackBytes - 1);
   const char* source = static_cast<const char*>(base) + (first - lead);
   const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(buffer));
-  const int end = lead + count;
-#pragma unroll 1
-  for (int at = threadIdx.x * kPackBytes; at < end; at += Threads * kPackBytes) {
+  const int end = count == 0 ? 0 : lead + count;
+  int at = threadIdx.x * kPackBytes;
+#pragma unroll 2
+  for (; at + kPackBytes <= end; at += (Threads > 0 ? Threads : blockDim.x) * kPackBytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + at), "l"(source + at)
+                 : "memory");
+  }
+  if (at < end) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + at),
-                 "l"(source + at), "r"(min(end - at, kPackBytes))
+                 "l"(source + at), "r"(end - at)
                  : "memory");
   }
   return buffer + lead;
+}
+
+// Ends a batch of fetches, and waits for all but that batch.
+__device__ __forceinline__ void finish_earlier_fetches() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+  __syncthreads();
+}
+
+__device__ __forceinline__ void end_fetch_batch() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 __device__ __forceinline__ void finish_fetches() {
@@ -53,15 +69,6 @@ __device__ __forceinline__ void store_span(const char* buffer, void* base, int64
     if (at < (head ? whole_begin : end)) {
       *reinterpret_cast<uint16_t*>(target + at) = *reinterpret_cast<const uint16_t*>(buffer + at);
     }
-  }
-}
-
-// Asks for bytes [first, first + count) of `base`, if there is one, to be brought into L2.
-__device__ __forceinline__ void prefetch_span(const void* base, int64_t first, int64_t count) {
-  constexpr int kFetchBytes = 64;
-  if (base == nullptr) return;
-  for (int64_t at = threadIdx.x * kFetchBytes; at < count; at += blockDim.x * kFetchBytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(base) + first + at));
   }
 }
 

@@ -12,7 +12,8 @@ namespace {
 constexpr Checks check("equation_construction");
 // Each right-hand side is a pass over the inputs; past this many, ATen's products are faster.
 constexpr int kMostRightHandSides = 8;
-constexpr int kMostChannels = 1 << 24;
+// One point, with its tangents and its rows of J as reals, must fit the shared memory of any GPU.
+constexpr int kMostPointBytes = 76 * 1024;
 
 struct Problem {
   Tensor jacobian, gradient, difference, weight;
@@ -52,9 +53,14 @@ Tensor with_sides(const Tensor& difference) {
 }
 
 bool fits_kernels(const Problem& problem) {
-  return problem.jacobian.sym_size(2) <= kMostCoordinates &&
-         problem.jacobian.sym_size(3) <= kMostParameters &&
-         problem.difference.sym_size(2) <= kMostChannels;
+  const SymInt coordinates = problem.jacobian.sym_size(2);
+  const SymInt parameters = problem.jacobian.sym_size(3);
+  const auto real = static_cast<int64_t>(c10::elementSize(real_type(problem.jacobian)));
+  const SymInt bytes = (problem.difference.sym_size(2) * (coordinates + 2) * 2 +
+                        coordinates * (parameters + 8) * 6) *
+                       real;
+  return coordinates <= kMostCoordinates && parameters <= kMostParameters &&
+         bytes <= kMostPointBytes;
 }
 
 Tensors reference(const Tensor& jacobian, const Tensor& gradient, const Tensor& difference,
@@ -216,12 +222,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
          "_equation_construction(Tensor jacobian, Tensor? gradient, Tensor difference, "
          "Tensor? weight) -> (Tensor left, Tensor right)",
          forward, reference)
-      .backward(
-          "_equation_construction_backward(Tensor? grad_left, Tensor? grad_right, "
-          "Tensor jacobian, Tensor? gradient, Tensor difference, Tensor? weight, int wanted) "
-          "-> (Tensor grad_jacobian, Tensor grad_gradient, Tensor grad_difference, "
-          "Tensor grad_weight)",
-          backward)
+      .backward(backward, 4)
       .double_backward(double_backward);
 }
 

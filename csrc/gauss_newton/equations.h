@@ -7,7 +7,7 @@
 namespace torchops {
 
 constexpr int kMostCoordinates = 4;
-constexpr int kMostParameters = 512;
+constexpr int kMostParameters = 500;
 
 // Dense, 16-byte aligned and not empty.
 struct Equations {

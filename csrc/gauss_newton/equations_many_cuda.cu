@@ -1,9 +1,8 @@
 // equation_construction for any number of parameters, for float64, and for dual numbers.
 //
-// A tile's rows of J lie in shared memory as reals. The forward is the symmetric rank update
-// Jᵀ[MJ | m], and the backward the product J[S | r]; both are tiled in registers. A dual row is two
-// real rows, so the products never see dual numbers.
-#include "core/span.cuh"
+// A staged tile's J is laid out again as padded rows of reals. The forward is the symmetric rank
+// update Jᵀ[MJ | m], and the backward the product J[S | r]; both are tiled in registers. A dual row
+// is two real rows, so the products never see dual numbers.
 #include "gauss_newton/equations_cuda.cuh"
 
 namespace torchops {
@@ -14,42 +13,52 @@ constexpr int kBackwardThreads = 256;
 constexpr int kRowsPerFlush = 512;  // bounds the rounding error of a running sum
 constexpr int kQuad = 4;
 
-struct Tiling {
-  int lanes;  // threads per point, for its channels
-  int lane_bits;
-  int points;
-  int width;   // P + 1, rounded up to whole register tiles
-  int stride;  // between rows in shared memory
-  Divisor by_width, by_parameters;
-};
-
 template <class S, int K>
 struct SharedPoint {
   PointSystem<S, K> system;
-  int rows_with_weight;
+  int weighted_rows;
+};
+
+// Shared memory holds the matrices of rows, the SharedPoints and then the stage.
+struct Tiling {
+  StageLayout stage;
+  int width;   // P + 1, rounded up to whole register tiles
+  int stride;  // between rows
+  int matrix_size, points_offset, stage_offset, bytes;
+  Divisor by_width, by_parameters;
+};
+
+struct TileRequest {
+  int edge, matrices, threads, most_points, budget;
+  int reserved;  // the least room before the stage
 };
 
 template <class S, int K>
-size_t shared_bytes(const Tiling& tiling) {
-  return (2 * sizeof(S) * K * tiling.stride + sizeof(SharedPoint<S, K>)) * tiling.points;
-}
-
-// As many points as fit, with lanes enough to give every thread some channels.
-template <class S, int K>
-Tiling tiling_for(const Equations& args, int edge, int stride_bits, int threads, int most_points,
-                  size_t budget) {
-  Tiling tiling{};
-  tiling.width = round_up(args.parameters + 1, edge);
-  tiling.stride = tiling.width | stride_bits;
-  tiling.points = 1;
-  const int64_t fitting =
-      std::min<int64_t>(budget / shared_bytes<S, K>(tiling), INT_MAX / K / args.channels);
-  tiling.points = static_cast<int>(std::clamp<int64_t>(fitting, 1, std::min(most_points, threads)));
-  tiling.lanes = power_of_two_for(std::max(threads / tiling.points / 2 + 1, args.channels / 16));
-  tiling.lane_bits = __builtin_ctz(tiling.lanes);
-  tiling.by_width = Divisor(tiling.width);
-  tiling.by_parameters = Divisor(args.parameters);
-  return tiling;
+Tiling tiling_for(const Gpu& gpu, const Equations& args, const TileRequest& request) {
+  const int width = round_up(args.parameters + 1, request.edge);
+  // A single matrix is read down its columns, so its rows start on different banks.
+  const int stride = request.matrices == 1 ? width | kQuad : width;
+  const int row_bytes = request.matrices * sizeof(S) * K * stride;
+  const int point_bytes =
+      row_bytes + sizeof(SharedPoint<S, K>) + kParts<S> * StageLayout::bytes_per_point(args);
+  const int most =
+      static_cast<int>(std::min<int64_t>({request.most_points, request.threads, args.points}));
+  const int budget = std::min(request.budget, gpu.shared_bytes) - 512;
+  const int staged = kParts<S> * StageLayout::bytes_per_point(args);
+  const int points =
+      std::clamp(std::min(budget / point_bytes, (budget - request.reserved) / staged), 1, most);
+  const StageLayout stage(args, points, power_of_two_for(request.threads / points / 2 + 1));
+  const int stage_offset = std::max<int>(
+      round_up(points * (row_bytes + sizeof(SharedPoint<S, K>)), kPackBytes), request.reserved);
+  return {stage,
+          width,
+          stride,
+          points * K * kParts<S> * stride,
+          points * row_bytes,
+          stage_offset,
+          stage_offset + kParts<S> * stage.part_bytes,
+          Divisor(width),
+          Divisor(args.parameters)};
 }
 
 // Rows of scalars in shared memory. The parts of a dual row are adjacent real rows.
@@ -70,95 +79,53 @@ struct Rows {
   }
 };
 
-template <class S, class T, int K>
-struct Tile {
-  using R = PartOf<S>;
+template <class S, class T, int K, bool Plain, int Threads>
+struct Tile : Stage<S, T, K, Plain> {
   const Equations& args;
   const Tiling& tiling;
-  int64_t first;
   int count;
+
+  __device__ __forceinline__ Tile(const Equations& args, const Tiling& tiling, int64_t first,
+                                  int count)
+      : Stage<S, T, K, Plain>(args, tiling.stage, shared_memory() + tiling.stage_offset, first,
+                              count),
+        args(args),
+        tiling(tiling),
+        count(count) {}
 
   __device__ __forceinline__ int real_rows() const { return count * K * kParts<S>; }
 
-  // Buffer 0 holds J, and buffer 1 its product.
-  __device__ __forceinline__ Rows<S> rows(int buffer) const {
-    return {shared_memory<R>() + buffer * tiling.points * K * kParts<S> * tiling.stride,
-            tiling.stride};
+  __device__ __forceinline__ Rows<S> rows(int matrix) const {
+    return {shared_memory<PartOf<S>>() + matrix * tiling.matrix_size, tiling.stride};
   }
 
-  __device__ __forceinline__ SharedPoint<S, K>* shared_points() const {
-    return reinterpret_cast<SharedPoint<S, K>*>(rows(2).data);
+  __device__ __forceinline__ SharedPoint<S, K>& shared(int point) const {
+    return reinterpret_cast<SharedPoint<S, K>*>(shared_memory() + tiling.points_offset)[point];
   }
 
-  __device__ __forceinline__ int64_t weight_offset() const {
-    return first * args.weights_per_point() * size_of(args.weight_dtype);
+  // Column p of a point's J, as it is read.
+  __device__ __forceinline__ void load_column(int point, int p, int weighted_rows,
+                                              S (&column)[K]) const {
+    const auto source = this->reader(kJacobian) + (point * K * args.parameters + p);
+    TORCHOPS_UNROLL
+    for (int k = 0; k < K; ++k) column[k] = source[k * args.parameters];
+    if (weighted_rows == this->kAllRows) return;
+    TORCHOPS_UNROLL
+    for (int k = 0; k < K; ++k)
+      column[k] = zero_unless(is_read(column[k], weighted_rows >> k & 1), column[k]);
   }
 
-  __device__ __forceinline__ PointRun<S, T, K> run() const {
-    const auto shifted = [&](const void* data) {
-      return data == nullptr ? nullptr : static_cast<const char*>(data) + weight_offset();
-    };
-    return {args,
-            Reader<S, T>(args.gradient) + first * args.channels * K,
-            Reader<S, T>(args.difference) + first * args.channels,
-            {shifted(args.weight.value), shifted(args.weight.tangent)}};
-  }
-
-  __device__ __forceinline__ Reader<S, T> jacobian() const {
-    return Reader<S, T>(args.jacobian) + first * K * args.parameters;
-  }
-
-  __device__ __forceinline__ void prefetch() const {
-    const auto fetch = [&](const Input& input, int64_t elements) {
-      const int64_t bytes = elements * sizeof(T);
-      prefetch_span(input.value, first * bytes, count * bytes);
-      if (kIsDual<S>) prefetch_span(input.tangent, first * bytes, count * bytes);
-    };
-    fetch(args.jacobian, K * args.parameters);
-    fetch(args.gradient, K * args.channels);
-    fetch(args.difference, args.channels);
-  }
-
-  // Calls visit(point, active, walk) with whole warps, a group of lanes to each point.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_point(const Visit& visit) const {
-    const ChannelWalk by{tiling.lanes, static_cast<int>(threadIdx.x) & (tiling.lanes - 1), 0};
-    const int warp_start = threadIdx.x / kWarp * kWarp >> tiling.lane_bits;
-    for (int base = 0; base + warp_start < count; base += blockDim.x >> tiling.lane_bits) {
-      const int point = base + (threadIdx.x >> tiling.lane_bits);
-      visit(point, point < count, by);
-    }
-  }
-
-  // Calls visit(point, p, column p of its J as it is read) over the padded width.
+  // Calls visit(point, p, column) over the padded width, where the columns past the last repeat it.
   template <class Visit>
   __device__ __forceinline__ void for_each_column(const Visit& visit) const {
-    constexpr int kAhead = sizeof(S) * K <= 8 ? 4 : 2;
-    const Reader<S, T> source = jacobian();
-    for (int base = threadIdx.x; base < count * tiling.width; base += kAhead * blockDim.x) {
-      S columns[kAhead][K];
-      int point[kAhead];
-      int p[kAhead];
-      TORCHOPS_UNROLL
-      for (int u = 0; u < kAhead; ++u) {
-        point[u] = base + u * blockDim.x;
-        p[u] = tiling.by_width.split(point[u]);
-        const bool inside = point[u] < count && p[u] < args.parameters;
-        TORCHOPS_UNROLL
-        for (int k = 0; k < K; ++k) {
-          columns[u][k] = inside ? source[(point[u] * K + k) * args.parameters + p[u]] : S{};
-        }
-      }
-      TORCHOPS_UNROLL
-      for (int u = 0; u < kAhead; ++u) {
-        if (point[u] >= count) break;
-        const int rows = args.weight.value ? shared_points()[point[u]].rows_with_weight : -1;
-        TORCHOPS_UNROLL
-        for (int k = 0; k < K; ++k) {
-          columns[u][k] = zero_unless(is_read(columns[u][k], rows >> k & 1), columns[u][k]);
-        }
-        visit(point[u], p[u], columns[u]);
-      }
+#pragma unroll 2
+    for (int item = threadIdx.x; item < count * tiling.width; item += Threads) {
+      int point = item;
+      const int p = tiling.by_width.split(point);
+      S column[K];
+      load_column(point, min(p, args.parameters - 1),
+                  args.weight.value ? shared(point).weighted_rows : this->kAllRows, column);
+      visit(point, p, column);
     }
   }
 };
@@ -211,7 +178,7 @@ struct RankUpdate {
     }
   }
 
-  static constexpr int kFlushRows = Edge == kQuad ? kQuad : 2;
+  static constexpr int kFlushRows = 64 / (Edge * sizeof(R));
   static constexpr size_t kFlushBytes = sizeof(R) * kFlushRows * Edge * kForwardThreads;
 
   // Moves the sums into this block's partial sums, through shared memory.
@@ -239,40 +206,40 @@ struct RankUpdate {
   }
 };
 
-template <class S, class T, int K, int Edge>
+template <class S, class T, int K, bool Plain, int Edge>
 __global__ void __launch_bounds__(kForwardThreads, sizeof(S) == 4 && Edge == kQuad ? 3 : 2)
     many_forward_kernel(const __grid_constant__ Equations args,
                         const __grid_constant__ Tiling tiling, PartialLayout layout,
                         PartOf<S>* partials) {
   using Update = RankUpdate<PartOf<S>, Edge>;
-  Update update(layout);
-  const PointRange range(args, layout.splits);
+  const PointRange range(args, layout.splits, layout.share);
   const auto tile_at = [&](int64_t first) {
-    const int64_t count = max(min(range.end - first, int64_t{tiling.points}), int64_t{0});
-    return Tile<S, T, K>{args, tiling, first, static_cast<int>(count)};
+    return Tile<S, T, K, Plain, kForwardThreads>(args, tiling, first,
+                                                 range.count_from(first, tiling.stage.points));
   };
-  partials += int64_t{blockIdx.x} * layout.slots();
+  int64_t first = range.begin;
+  tile_at(first).template start_fetch<kForwardThreads>();
+  let_next_kernel_start();
+  Update update(layout);
   bool first_flush = true;
   int unflushed = 0;
-  int64_t first = range.begin;
-  tile_at(first).prefetch();
   do {  // once at least, since a block without points must still write its zeros
-    const Tile<S, T, K> tile = tile_at(first);
-    first += tiling.points;
-    tile.for_each_point([&](int point, bool active, const ChannelWalk& by) {
-      const PointRun<S, T, K> run = tile.run();
-      const int rows = run.rows_with_weight(point, active, by);
-      const PointSystem<S, K> system = run.template reduce<4>(point, active, by);
-      if (active && by.lane == 0) tile.shared_points()[point] = {system, rows};
+    const auto tile = tile_at(first);
+    first += tiling.stage.points;
+    finish_fetches();
+    tile.template for_each_point<kForwardThreads>([&](const auto& point) {
+      const PointSystem<S, K> system = tile.reduce(point);
+      const bool counts = kIsDual<S> || point.weighted_rows != 0;
+      if (point.active && tile.leads())
+        tile.shared(point.index) = {counts ? system : PointSystem<S, K>{}, point.weighted_rows};
     });
-    tile_at(first).prefetch();
     __syncthreads();
     tile.for_each_column([&](int point, int p, const S(&column)[K]) {
-      const PointSystem<S, K> system = tile.shared_points()[point].system;
+      const PointSystem<S, K> system = tile.shared(point).system;
       const int position = Update::position(p, tiling.width);
       TORCHOPS_UNROLL
       for (int k = 0; k < K; ++k) {
-        const S weighted = p == args.parameters ? system.vector(k) : system.times(k, column);
+        const S weighted = select(p == args.parameters, system.vector(k), system.times(k, column));
         tile.rows(0).store(point * K + k, position, column[k]);
         // Swapped parts pair each value with a tangent, which is the product rule.
         tile.rows(1).store(point * K + k, position,
@@ -280,11 +247,12 @@ __global__ void __launch_bounds__(kForwardThreads, sizeof(S) == 4 && Edge == kQu
       }
     });
     __syncthreads();
+    tile_at(first).template start_fetch<kForwardThreads>();
     update.add(tile.rows(0).data, tile.rows(1).data, tile.real_rows(), tiling.width);
     unflushed += tile.real_rows();
     if (unflushed >= kRowsPerFlush * update.sharers || first >= range.end) {
       __syncthreads();
-      update.flush(layout, partials, first_flush);
+      update.flush(layout, partials + int64_t{blockIdx.x} * layout.slots(), first_flush);
       first_flush = false;
       unflushed = 0;
     }
@@ -294,167 +262,162 @@ __global__ void __launch_bounds__(kForwardThreads, sizeof(S) == 4 && Edge == kQu
 template <class R>
 constexpr int kRowsPerThread = sizeof(R) == 4 ? 8 : 4;
 
-// products = rows · factors. A thread takes a quad of columns of a few interleaved rows.
+// rows ← rows · factors. A thread takes a quad of columns of a few interleaved rows.
 template <class R>
-__device__ __forceinline__ void multiply_rows(const R* rows, int row_count,
-                                              const R* __restrict__ factors, int depth,
-                                              const Tiling& tiling, R* products) {
+__device__ __forceinline__ void multiply_rows(R* rows, int row_count, const R* __restrict__ factors,
+                                              int depth, const Tiling& tiling) {
   constexpr int kRows = kRowsPerThread<R>;
-  const int quads = tiling.width / kQuad;
   const int groups = ceil_div(row_count, kRows);
-  for (int item = threadIdx.x; item < groups * quads; item += kBackwardThreads) {
-    const int group = item / quads;
-    const int column = item % quads * kQuad;
-    int starts[kRows];
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      starts[i] = min(group + i * groups, row_count - 1) * tiling.stride;
-    Pack<R, kQuad> sums[kRows] = {};
-    const R* factor = factors + column;
-#pragma unroll 1
-    for (int p = 0; p < depth; p += kQuad, factor += kQuad * tiling.width) {
-      Pack<R, kQuad> f[kQuad];
+  int group = threadIdx.x * kQuad;
+  const int column = tiling.by_width.split(group);
+  int starts[kRows];
+  TORCHOPS_UNROLL
+  for (int i = 0; i < kRows; ++i)
+    starts[i] = min(group + i * groups, row_count - 1) * tiling.stride;
+  Pack<R, kQuad> sums[kRows] = {};
+  if (group < groups) {
+    const auto load_factors = [&](int p, Pack<R, kQuad>(&f)[kQuad]) {
       TORCHOPS_UNROLL
-      for (int u = 0; u < kQuad; ++u) f[u] = load_pack<kQuad>(factor + u * tiling.width);
+      for (int u = 0; u < kQuad; ++u)
+        f[u] = load_pack<kQuad>(shifted(factors + column, (p + u) * tiling.width));
+    };
+    Pack<R, kQuad> next[kQuad];
+    load_factors(0, next);
+#pragma unroll 2
+    for (int p = 0; p < depth; p += kQuad) {
+      const Pack<R, kQuad> f[kQuad] = {next[0], next[1], next[2], next[3]};
+      load_factors(min(p + kQuad, depth - kQuad), next);
       TORCHOPS_UNROLL
       for (int i = 0; i < kRows; ++i) {
         const Pack<R, kQuad> x = load_pack<kQuad>(rows + starts[i] + p);
         TORCHOPS_UNROLL
-        for (int u = 0; u < kQuad * kQuad; ++u) {
+        for (int u = 0; u < kQuad * kQuad; ++u)
           sums[i].at[u % kQuad] += x.at[u / kQuad] * f[u / kQuad].at[u % kQuad];
-        }
       }
     }
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      if (group + i * groups < row_count) store_pack(products + starts[i] + column, sums[i]);
-    }
+  }
+  __syncthreads();
+  TORCHOPS_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    if (group < groups && group + i * groups < row_count)
+      store_pack(rows + starts[i] + column, sums[i]);
   }
 }
 
 template <class R>
-struct WriteFactors {
-  EquationsBackward args;
-  int depth, width;
-  R* factors;
+__global__ void write_factors_kernel(EquationsBackward args, int depth, Divisor by_width,
+                                     R* factors) {
+  let_next_kernel_start();
+  int p = blockIdx.y * blockDim.x + threadIdx.x;
+  R* target = factors + int64_t{blockIdx.x} * depth * by_width.divisor + p;
+  const int q = by_width.split(p);
+  if (p < depth) *target = backward_factor<R>(args, blockIdx.x, p, q);
+}
 
-  __device__ void operator()(int64_t i) const {
-    factors[i] = backward_factor<R>(args, i / width / depth, i / width % depth, i % width);
-  }
-};
-
-template <class S, class T, int K>
-__global__ void __launch_bounds__(kBackwardThreads, sizeof(S) == 4 ? 3 : 2)
+template <class S, class T, int K, bool Plain>
+__global__ void __launch_bounds__(kBackwardThreads, 2)
     many_backward_kernel(const __grid_constant__ EquationsBackward args,
                          const __grid_constant__ Tiling tiling, int tiles_per_problem,
-                         const PartOf<S>* __restrict__ factors) {
-  const int problem = blockIdx.x / tiles_per_problem;
-  const int64_t offset = int64_t{blockIdx.x % tiles_per_problem} * tiling.points;
-  const int count = static_cast<int>(min(args.points - offset, int64_t{tiling.points}));
-  const Tile<S, T, K> tile{args, tiling, problem * args.points + offset, count};
+                         const PartOf<S>* factors) {
+  const PointRange range(args, tiles_per_problem, tiling.stage.points);
+  const Tile<S, T, K, Plain, kBackwardThreads> tile(args, tiling, range.begin,
+                                                    static_cast<int>(range.end - range.begin));
   const int parameters = args.parameters;
   const int depth = round_up(parameters, kQuad);
-  factors += int64_t{problem} * depth * tiling.width;
-  const Rows<S> jacobian = tile.rows(0);
-  const Rows<S> pulled = tile.rows(1);
+  factors += int64_t{blockIdx.x / tiles_per_problem} * depth * tiling.width;
+  const Rows<S> rows = tile.rows(0);
 
-  tile.prefetch();
+  wait_for_previous_kernel();
+  tile.template start_fetch<kBackwardThreads>();
+  finish_fetches();
   if (args.weight.value != nullptr) {
-    tile.for_each_point([&](int point, bool active, const ChannelWalk& by) {
-      const int rows = tile.run().rows_with_weight(point, active, by);
-      if (active && by.lane == 0) tile.shared_points()[point].rows_with_weight = rows;
+    tile.template for_each_point<kBackwardThreads>([&](const auto& point) {
+      if (point.active && tile.leads())
+        tile.shared(point.index).weighted_rows = point.weighted_rows;
     });
     __syncthreads();
   }
   tile.for_each_column([&](int point, int p, const S(&column)[K]) {
     TORCHOPS_UNROLL
-    for (int k = 0; k < K; ++k) jacobian.store(point * K + k, p, column[k]);
+    for (int k = 0; k < K; ++k)
+      rows.store(point * K + k, p, zero_unless(p < parameters, column[k]));
   });
   __syncthreads();
-  multiply_rows(jacobian.data, tile.real_rows(), factors, depth, tiling, pulled.data);
+  multiply_rows(rows.data, tile.real_rows(), factors, depth, tiling);
   __syncthreads();
 
-  tile.for_each_point([&](int point, bool active, const ChannelWalk& by) {
+  tile.template for_each_point<kBackwardThreads>([&](const auto& point) {
     PointSystem<S, K> adjoint{};
-    for (int p = by.lane; active && p < parameters; p += by.lanes) {
+#pragma unroll 2
+    for (int p = tile.lane(); p < parameters; p += tiling.stage.lanes) {
+      S column[K];
+      tile.load_column(point.index, p, point.weighted_rows, column);
       TORCHOPS_UNROLL
       for (int k = 0; k < K; ++k) {
         TORCHOPS_UNROLL
-        for (int l = 0; l <= k; ++l) {
-          adjoint.matrix(k, l) += pulled.load(point * K + k, p) * jacobian.load(point * K + l, p);
-        }
+        for (int l = 0; l <= k; ++l)
+          adjoint.matrix(k, l) += rows.load(point.index * K + k, p) * column[l];
       }
     }
-    sum_over_lanes(adjoint.values, by.lanes);
+    sum_over_lanes(adjoint.values, tiling.stage.lanes);
     TORCHOPS_UNROLL
-    for (int k = 0; k < K; ++k) {
-      if (active) adjoint.vector(k) = pulled.load(point * K + k, parameters);
-    }
-    const auto shifted = [&](void* data, int64_t elements) {
-      return data == nullptr ? nullptr : static_cast<T*>(data) + tile.first * elements;
-    };
-    const PointSystem<S, K> system =
-        tile.run().template backward < sizeof(S) == 4
-            ? 4
-            : 1 > (point, active, by, adjoint, shifted(args.grad_gradient, args.channels * K),
-                   shifted(args.grad_difference, args.channels),
-                   args.grad_weight ? static_cast<char*>(args.grad_weight) + tile.weight_offset()
-                                    : nullptr);
-    if (active && by.lane == 0) tile.shared_points()[point].system = system;
+    for (int k = 0; k < K; ++k) adjoint.vector(k) = rows.load(point.index * K + k, parameters);
+    const PointSystem<S, K> system = tile.backward(point, adjoint, args.grad_weight != nullptr);
+    if (point.active && tile.leads()) tile.shared(point.index).system = system;
   });
-  if (args.grad_jacobian == nullptr) return;
-  // J is spent, so r takes its place.
-  __syncthreads();
-  for (int p = threadIdx.x; p < parameters; p += kBackwardThreads) {
-    jacobian.data[p] = factors[p * tiling.width + parameters];
-  }
   __syncthreads();
 
-  T* grad_jacobian = static_cast<T*>(args.grad_jacobian) + tile.first * K * parameters;
+  const PartOf<S>* right = static_cast<const PartOf<S>*>(args.grad_right) +
+                           int64_t{blockIdx.x / tiles_per_problem} * parameters;
 #pragma unroll 2
-  for (int i = threadIdx.x; i < count * parameters; i += kBackwardThreads) {
+  for (int i = threadIdx.x; args.grad_jacobian != nullptr && i < tile.count * parameters;
+       i += kBackwardThreads) {
     int point = i;
     const int p = tiling.by_parameters.split(point);
-    const SharedPoint<S, K>& shared = tile.shared_points()[point];
+    const SharedPoint<S, K> shared = tile.shared(point);
+    const PartOf<S> r = args.grad_right == nullptr ? 0 : right[p];
     S column[K];
     TORCHOPS_UNROLL
-    for (int k = 0; k < K; ++k) column[k] = pulled.load(point * K + k, p);
+    for (int k = 0; k < K; ++k) column[k] = rows.load(point * K + k, p);
     TORCHOPS_UNROLL
     for (int k = 0; k < K; ++k) {
-      const int at = (point * K + k) * parameters + p;
-      S grad = shared.system.times(k, column) + shared.system.vector(k) * jacobian.data[p];
-      if (kIsDual<S> && args.weight.value != nullptr && (shared.rows_with_weight >> k & 1) == 0) {
-        grad = zero_unless(is_finite(tile.jacobian()[at]), grad);
-      }
-      grad_jacobian[at] = narrow<T>(leading(grad));
+      T& entry = tile.data(kJacobian)[(point * K + k) * parameters + p];
+      S grad = shared.system.times(k, column) + shared.system.vector(k) * r;
+      if (kIsDual<S> && args.weight.value != nullptr)
+        grad = zero_unless(is_read(widen(entry), shared.weighted_rows >> k & 1), grad);
+      entry = narrow<T>(leading(grad));
     }
   }
+  __syncthreads();
+  tile.template store_gradients<kBackwardThreads>(args);
 }
 
 template <class Body>
 void with_instance(const Equations& args, const Body& body) {
   with_types(args.dtype, args.dual, [&](auto scalar, auto type) {
-    with_bound<1, 2, 3, kMostCoordinates>(
-        args.coordinates, [&](auto coordinates) { body(scalar, type, coordinates); });
+    with_coordinates(args,
+                     [&](auto coordinates, auto plain) { body(scalar, type, coordinates, plain); });
   });
 }
 
-template <class S, class T, int K, int Edge>
+template <class S, class T, int K, bool Plain, int Edge>
 void launch_forward(const Gpu& gpu, const EquationsForward& args) {
   using R = PartOf<S>;
-  const size_t budget = (Edge == kQuad ? 56 : 80) * 1024;
-  const Tiling tiling = tiling_for<S, K>(args, Edge, 0, kForwardThreads, kForwardThreads, budget);
-  const size_t shared = std::max(shared_bytes<S, K>(tiling), RankUpdate<R, Edge>::kFlushBytes);
-  const auto kernel = many_forward_kernel<S, T, K, Edge>;
+  const int budget = (sizeof(S) == 4 && Edge == kQuad ? 72 : 108) * 1024;
+  // A flush must not reach the stage, where the next tile is arriving.
+  constexpr int kReserved = RankUpdate<R, Edge>::kFlushBytes;
+  const Tiling tiling =
+      tiling_for<S, K>(gpu, args, {Edge, 2, kForwardThreads, kForwardThreads, budget, kReserved});
+  const auto kernel = many_forward_kernel<S, T, K, Plain, Edge>;
   const int side = tiling.width / Edge;
   const int tiles = side * (side + 1) / 2;
   const int blocks_y = ceil_div(tiles, kForwardThreads);
-  const int resident = resident_blocks(gpu, kernel, kForwardThreads, shared) / blocks_y;
-  const PartialLayout layout{Edge, tiles, splits_for(args, resident, tiling.points)};
+  const int resident = resident_blocks(gpu, kernel, kForwardThreads, tiling.bytes) / blocks_y;
+  const PartialLayout layout = partial_layout(args, Edge, tiles, resident, tiling.stage.points);
   const int64_t blocks = args.batch * layout.splits;
   const auto partials = allocate_scratch(gpu, blocks * layout.slots() * sizeof(R));
-  launch(gpu, kernel, {blocks, kForwardThreads, shared, blocks_y}, Equations(args), tiling, layout,
-         static_cast<R*>(partials.get()));
+  launch(gpu, kernel, {blocks, kForwardThreads, static_cast<size_t>(tiling.bytes), blocks_y},
+         Equations(args), tiling, layout, static_cast<R*>(partials.get()));
   add_partials(gpu, args, layout, partials.get());
 }
 
@@ -462,36 +425,38 @@ void launch_forward(const Gpu& gpu, const EquationsForward& args) {
 
 void run_many(const Gpu& gpu, const EquationsForward& args) {
   constexpr int kMostForSmallTiles = 47;
-  with_instance(args, [&](auto scalar, auto type, auto coordinates) {
+  with_instance(args, [&](auto scalar, auto type, auto coordinates, auto plain) {
     using S = decltype(scalar);
     using T = decltype(type);
     if constexpr (std::is_same_v<S, float>) {
       if (args.parameters > kMostForSmallTiles)
-        return launch_forward<S, T, coordinates, 8>(gpu, args);
+        return launch_forward<S, T, coordinates, plain, 8>(gpu, args);
     }
-    launch_forward<S, T, coordinates, kQuad>(gpu, args);
+    launch_forward<S, T, coordinates, plain, kQuad>(gpu, args);
   });
 }
 
 void run_many(const Gpu& gpu, const EquationsBackward& args) {
-  with_instance(args, [&](auto scalar, auto type, auto coordinates) {
+  with_instance(args, [&](auto scalar, auto type, auto coordinates, auto plain) {
     using S = decltype(scalar);
     using R = PartOf<S>;
     constexpr int K = coordinates;
-    // One round of the product should occupy the whole block.
+    // The product is one round, so that it can overwrite its rows.
     const int groups = kBackwardThreads / ceil_div(args.parameters + 1, kQuad);
-    const int most_points = std::max(groups * kRowsPerThread<R> / (K * kParts<S>), 1);
+    const int most_points = groups * kRowsPerThread<R> / (K * kParts<S>);
     const Tiling tiling =
-        tiling_for<S, K>(args, kQuad, kQuad, kBackwardThreads, most_points, 70 * 1024);
+        tiling_for<S, K>(gpu, args, {kQuad, 1, kBackwardThreads, most_points, 108 * 1024, 0});
     const int depth = round_up(args.parameters, kQuad);
-    const int64_t entries = args.batch * depth * tiling.width;
-    const auto scratch = allocate_scratch(gpu, entries * sizeof(R));
+    const auto scratch = allocate_scratch(gpu, args.batch * depth * tiling.width * sizeof(R));
     R* factors = static_cast<R*>(scratch.get());
-    for_each(gpu, entries, WriteFactors<R>{args, depth, tiling.width, factors});
-    const int64_t tiles = ceil_div(args.points, tiling.points);
-    launch(gpu, many_backward_kernel<S, decltype(type), K>,
-           {args.batch * tiles, kBackwardThreads, shared_bytes<S, K>(tiling)}, args, tiling,
-           static_cast<int>(tiles), factors);
+    launch(gpu, write_factors_kernel<R>,
+           {args.batch, kBackwardThreads, 0, ceil_div(depth * tiling.width, kBackwardThreads)},
+           args, depth, tiling.by_width, factors);
+    const int64_t tiles = ceil_div(args.points, tiling.stage.points);
+    launch(gpu, many_backward_kernel<S, decltype(type), K, plain>,
+           {args.batch * tiles, kBackwardThreads, static_cast<size_t>(tiling.bytes), 1,
+            /*overlapped=*/true},
+           args, tiling, static_cast<int>(tiles), static_cast<const R*>(factors));
   });
 }
 

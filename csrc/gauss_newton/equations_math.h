@@ -32,12 +32,6 @@ struct PointSystem {
     for (int l = 1; l < K; ++l) sum += matrix(k, l) * x[l];
     return sum;
   }
-
-  // Applies a weight that all the channels share. Zero also wipes out what is not finite.
-  TORCHOPS_INLINE void scale(S weight) {
-    TORCHOPS_UNROLL
-    for (int i = 0; i < size; ++i) values[i] = zero_unless(weight != 0, weight * values[i]);
-  }
 };
 
 // Where the weight is zero, NaN and infinity read as zero. Finite values stay, since the weight's
