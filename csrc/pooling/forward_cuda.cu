@@ -234,18 +234,19 @@ __global__ void __launch_bounds__(kStripThreads)
 
 void run(const Gpu& gpu, const PoolForward& args) {
   if (is_separable(args)) return run_separable(gpu, args);
-  with_strip_instance(args, true, [&](auto type, auto pack, auto window, auto index, auto offset) {
-    using T = decltype(type);
-    using Window = decltype(window);
-    using Index = decltype(index);
-    using Offset = decltype(offset);
-    const Strips<Index> grid(args, pack, args.depth.output,
-                             ceil_div(args.height.output, strip_rows<pack, Window>()),
-                             args.width.output);
-    launch(gpu, pool_forward_kernel<T, pack, Window, Index, Offset>, grid.grid(), grid,
-           static_cast<const T*>(args.input), static_cast<T*>(args.output),
-           static_cast<Offset*>(args.offsets));
-  });
+  with_strip_instance<true>(
+      args, true, [&](auto type, auto pack, auto window, auto index, auto offset) {
+        using T = decltype(type);
+        using Window = decltype(window);
+        using Index = decltype(index);
+        using Offset = decltype(offset);
+        const Strips<Index> grid(args, pack, args.depth.output,
+                                 ceil_div(args.height.output, strip_rows<pack, Window>()),
+                                 args.width.output);
+        launch(gpu, pool_forward_kernel<T, pack, Window, Index, Offset>, grid.grid(), grid,
+               static_cast<const T*>(args.input), static_cast<T*>(args.output),
+               static_cast<Offset*>(args.offsets));
+      });
 }
 
 }  // namespace torchops

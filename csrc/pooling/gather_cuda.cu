@@ -1,5 +1,5 @@
-// Mv: each output reads the cells that its window selected. An offset that leads outside the plane
-// selects nothing.
+// Mv: each output reads the cells that its window selected. Positions are clamped to the
+// plane, so wrong offsets can do no harm.
 #include "pooling/strips.cuh"
 
 namespace torchops {
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kStripThreads)
   int cells[kRows];
   TORCHOPS_UNROLL
   for (int r = 0; r < kRows; ++r)
-    cells[r] = top + r < grid.height.output ? *shifted(offsets, first + r * pitch) : 0;
+    cells[r] = *shifted(offsets, first + min(Index(r), grid.height.output - 1 - top) * pitch);
 
   constexpr bool kIndices = std::is_signed_v<Word>;
   const Index unit = kIndices ? 1 : grid.inner;
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kStripThreads)
       Index plane = position;
       selected[r] = index_period.split(plane);
     } else {
-      selected[r] = position < Unsigned(grid.input_plane) ? *shifted(values, position) : 0;
+      selected[r] = *shifted(values, min(position, Unsigned(grid.input_plane - 1)));
     }
   }
   TORCHOPS_UNROLL
@@ -70,10 +70,10 @@ __global__ void __launch_bounds__(kStripThreads)
       int64_t{at.outer} * grid.output_plane + grid.output_at(at.z, at.strip, at.x, at.channel);
   const T* values = static_cast<const T*>(args.values) + plane;
   RealOf<T> sum = 0;
-  for_each_tie(args, static_cast<const T*>(args.input) + plane, at.z, at.strip, at.x,
+  for_each_tie(grid, static_cast<const T*>(args.input) + plane, at.z, at.strip, at.x,
                widen(static_cast<const T*>(args.output)[window]),
                static_cast<const Offset*>(args.offsets)[window],
-               [&](int64_t cell) { sum += widen(values[cell]); });
+               [&](Index cell) { sum += widen(values[cell]); });
   static_cast<T*>(args.result)[window] = narrow<T>(sum);
 }
 

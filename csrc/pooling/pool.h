@@ -81,20 +81,23 @@ void with_offset_type(const Pool& pool, const Body& body) {
 
 // Calls visit(position in the input plane) for each cell that ties="all" selects for one output.
 // `input` is that plane, from the output's channel on.
-template <class T, class Visit>
-TORCHOPS_INLINE void for_each_tie(const Pool& pool, const T* input, int64_t z, int64_t y, int64_t x,
+template <class Shape, class T, class Index, class Visit>
+TORCHOPS_INLINE void for_each_tie(const Shape& pool, const T* input, Index z, Index y, Index x,
                                   RealOf<T> maximum, int offset, const Visit& visit) {
   const auto& depth = pool.depth;
   const auto& height = pool.height;
   const auto& width = pool.width;
-  for (int i = depth.first_tap(z); i < depth.end_tap(z); ++i) {
-    for (int j = height.first_tap(y); j < height.end_tap(y); ++j) {
-      const int64_t row = (depth.start(z) + i * depth.dilation) * height.input + height.start(y) +
-                          j * height.dilation;
-      for (int k = width.first_tap(x); k < width.end_tap(x); ++k) {
-        const int64_t at = (row * width.input + width.start(x) + k * width.dilation) * pool.inner;
-        if (widen(input[at]) == maximum || (i * height.kernel + j) * width.kernel + k == offset)
-          visit(at);
+  const int first[] = {depth.first_tap(z), height.first_tap(y), width.first_tap(x)};
+  const int end[] = {depth.end_tap(z), height.end_tap(y), width.end_tap(x)};
+  for (int i = first[0]; i < end[0]; ++i) {
+    for (int j = first[1]; j < end[1]; ++j) {
+      const Index row = (depth.start(z) + i * depth.dilation) * height.input + height.start(y) +
+                        j * height.dilation;
+      Index at = (row * width.input + width.start(x) + first[2] * width.dilation) * pool.inner;
+      const int chosen = offset - (i * height.kernel + j) * width.kernel;
+      TORCHOPS_ROLLED
+      for (int k = first[2]; k < end[2]; ++k, at += width.dilation * pool.inner) {
+        if (widen(input[at]) == maximum || k == chosen) visit(at);
       }
     }
   }

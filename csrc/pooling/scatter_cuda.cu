@@ -56,20 +56,25 @@ __device__ __forceinline__ void add_slice(const Strips<int>& grid, const Strip<i
   const unsigned padded = at.x + grid.width.padding;
   const int top = at.strip * (Rows / Window::down) - kAbove;
   const int pitch = grid.width.output * grid.inner;
-  Pack<T, V> grads[kColumns][kWindows] = {};
-  Pack<uint8_t, V> cells[kColumns][kWindows] = {};
+  Pack<T, V> grads[kColumns][kWindows];
+  Pack<uint8_t, V> cells[kColumns][kWindows];
+  // Loads are unconditional, at the nearest window, so that they all start at once.
   TORCHOPS_UNROLL
   for (int j = 0; j < kColumns; ++j) {
     const int x = padded / Window::across - j;
-    const bool covers = unsigned(x) < unsigned(grid.width.output) &&
-                        padded % Window::across + j * Window::across < Window::width;
-    const int corner = slice + top * pitch + x * grid.inner + at.channel;
+    const bool reaches = padded % Window::across + j * Window::across < Window::width;
+    const int column =
+        slice + max(min(reaches ? x : x + j, grid.width.output - 1), 0) * grid.inner + at.channel;
     TORCHOPS_UNROLL
     for (int i = 0; i < kWindows; ++i) {
-      if (covers && unsigned(top + i) < unsigned(grid.height.output)) {
-        grads[j][i] = load_pack<V>(shifted(values, corner + i * pitch));
-        cells[j][i] = load_pack<V>(shifted(offsets, corner + i * pitch));
-      }
+      const int window = column + max(min(top + i, grid.height.output - 1), 0) * pitch;
+      const bool covers = reaches && unsigned(x) < unsigned(grid.width.output) &&
+                          unsigned(top + i) < unsigned(grid.height.output);
+      auto words = load_pack<4>(reinterpret_cast<const uint32_t*>(shifted(values, window)));
+      cells[j][i] = load_pack<V>(shifted(offsets, window));
+      TORCHOPS_UNROLL
+      for (uint32_t& word : words.at) word &= covers ? ~0U : 0U;
+      grads[j][i] = bit_cast<Pack<T, V>>(words);
     }
   }
   TORCHOPS_UNROLL
@@ -84,13 +89,9 @@ __device__ __forceinline__ void add_slice(const Strips<int>& grid, const Strip<i
         const uint32_t wanted = first + tap * Window::width;
         TORCHOPS_UNROLL
         for (int v = 0; v < V; ++v) {
-          bool selected;
-          if constexpr (V == 1) {
-            selected = cells[j][i].at[0] == wanted;
-          } else {  // one logical instruction tests a byte where it lies
-            const uint32_t word = bit_cast<Pack<uint32_t, V / 4>>(cells[j][i]).at[v / 4];
-            selected = ((word ^ wanted * 0x01010101U) & 0xffU << 8 * (v % 4)) == 0;
-          }
+          // One logical instruction tests a byte where it lies.
+          const uint32_t word = bit_cast<Pack<uint32_t, V / 4>>(cells[j][i]).at[v / 4];
+          const bool selected = ((word ^ wanted * 0x01010101U) & 0xffU << 8 * (v % 4)) == 0;
           if (selected) sums[row][v] += widen(grads[j][i], v);
         }
       }
@@ -183,7 +184,9 @@ __global__ void __launch_bounds__(kStripThreads)
 void run(const Gpu& gpu, const PoolScatter& args) {
   const bool all_ties = args.input != nullptr;
   if (!all_ties && is_separable(args)) return run_separable(gpu, args);
-  with_strip_instance(
+  const bool packed = args.inner * size_of(args.dtype) % kPackBytes == 0;
+  if (!packed && try_bands(gpu, args)) return;
+  with_strip_instance<false>(
       args, !all_ties, [&](auto type, auto pack, auto window, auto index, auto offset) {
         using T = decltype(type);
         using Window = decltype(window);

@@ -89,7 +89,7 @@ class Selection {
 // in cache, and belongs to one thread.
 struct Bands {
   const PoolAxis<int64_t>* axis;
-  Range Windows::*range;
+  Range Windows::* range;
   int64_t length, unit, size, count;
 
   Bands(const Pool& pool, bool of_input) {

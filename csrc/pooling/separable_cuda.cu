@@ -137,10 +137,7 @@ __global__ void __launch_bounds__(kThreads)
     Candidate best[kGroup];
     reduce_group(
         start, width.kernel, width.input - 1,
-        [&](int i) {
-          return Candidate{widen(*shifted(row, i * tiling.inner)), i};
-        },
-        best);
+        [&](int i) { return Candidate{widen(*shifted(row, i * tiling.inner)), i}; }, best);
     TORCHOPS_UNROLL
     for (int i = 0; i < kGroup; ++i) {
       if (x + i < tile.columns) {
@@ -260,13 +257,6 @@ __global__ void __launch_bounds__(kThreads)
                tiling.inner +
            tile.channel + c] = narrow<T>(sum);
   }
-}
-
-template <class Body>
-void with_narrow_storage(DType dtype, const Body& body) {
-  with_storage(dtype, [&](auto type) {
-    if constexpr (!std::is_same_v<decltype(type), double>) body(type);
-  });
 }
 
 }  // namespace

@@ -15,6 +15,9 @@ bool is_separable(const Pool& pool);
 void run_separable(const Gpu& gpu, const PoolForward& args);
 void run_separable(const Gpu& gpu, const PoolScatter& args);
 
+// Returns false, having done nothing, if the windows or the rows are too large for it.
+bool try_bands(const Gpu& gpu, const PoolScatter& args);
+
 // The height and width of common windows are compile-time constants, so that their loops unroll.
 template <int KernelHeight, int StrideHeight, int KernelWidth, int StrideWidth>
 struct FixedWindow {
@@ -120,7 +123,7 @@ inline bool is_small(const Pool& pool) {
 }
 
 // Calls body(T{}, Int<V>{}, Window{}, Index{}, Offset{}) with the fastest instance that fits.
-template <class Body>
+template <bool FixedWithoutPacks, class Body>
 void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body) {
   with_storage(pool.dtype, [&](auto type) {
     using T = decltype(type);
@@ -133,7 +136,8 @@ void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body)
         return ((windows.matches(pool) && (body(type, pack, windows, int{}, uint8_t{}), true)) ||
                 ...);
       };
-      if constexpr (!std::is_same_v<T, double>) {
+      if constexpr (!std::is_same_v<T, double> &&
+                    (FixedWithoutPacks || decltype(pack)::value > 1)) {
         if (fixed_windows &&
             tries(FixedWindow<2, 2, 2, 2>{}, FixedWindow<3, 2, 3, 2>{}, FixedWindow<3, 1, 3, 1>{},
                   FixedWindow<1, 1, 2, 2>{}, FixedWindow<1, 1, 3, 2>{})) {
