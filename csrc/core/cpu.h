@@ -74,10 +74,11 @@ TORCHOPS_INLINE void add_terms(int64_t count, S (&sums)[N], const Body& body) {
   using R = PartOf<S>;
   using Narrow = Simd<R, 16>;
   constexpr int kLanes = 16;
+  constexpr int64_t kRun = 1024;  // bounds the rounding error of a running sum
   int64_t i = 0;
-  if (count >= kLanes) {
+  while (i + kLanes <= count) {
     R running[N][kParts<S>][kLanes] = {};
-    for (; i + kLanes <= count; i += kLanes) {
+    for (const int64_t end = lesser(i + kRun, count); i + kLanes <= end; i += kLanes) {
       TORCHOPS_SIMD
       for (int lane = 0; lane < kLanes; ++lane) {
         S terms[N];
@@ -113,14 +114,6 @@ void convert(const void* source, DType dtype, float* target, int64_t count);
 void convert(const void* source, DType dtype, double* target, int64_t count);
 void convert(const float* source, void* target, DType dtype, int64_t count);
 void convert(const double* source, void* target, DType dtype, int64_t count);
-
-inline const void* advance(const void* data, DType dtype, int64_t count) {
-  return static_cast<const char*>(data) + count * size_of(dtype);
-}
-
-inline void* advance(void* data, DType dtype, int64_t count) {
-  return static_cast<char*>(data) + count * size_of(dtype);
-}
 
 // Presents a short run of a tensor as reals, in place if it has that type, so that loops are
 // compiled for no other type and test no pointer. An absent tensor reads as zeros.

@@ -86,6 +86,17 @@ TORCHOPS_INLINE S select(bool condition, const S& yes, const S& no) {
 }
 
 template <class S>
+TORCHOPS_INLINE constexpr PartOf<S> constant(double x) {
+  return static_cast<PartOf<S>>(x);
+}
+
+// `yes`, or else a number.
+template <class S>
+TORCHOPS_INLINE S select_or(bool condition, const S& yes, double no) {
+  return select(condition, yes, make_scalar<S>(constant<S>(no)));
+}
+
+template <class S>
 TORCHOPS_INLINE S zero_unless(bool condition, const S& x) {
   return select(condition, x, S{});
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "core/dual.h"
 
@@ -135,6 +136,47 @@ TORCHOPS_INLINE IfFloat<R> sin(R x) {
 template <class R>
 TORCHOPS_INLINE IfFloat<R> cos(R x) {
   return std::cos(x);
+}
+
+template <class S>
+TORCHOPS_INLINE std::enable_if_t<std::is_floating_point_v<PartOf<S>>, S> floor(const S& x) {
+  return make_scalar<S>(std::floor(primal(x)));
+}
+
+template <class S>
+TORCHOPS_INLINE S uniform_like(const S& /*x*/, double value) {
+  return make_scalar<S>(constant<S>(value));
+}
+
+template <class R>
+TORCHOPS_INLINE IfFloat<R> log(R x) {
+#ifdef __CUDA_ARCH__
+  return std::log(x);
+#else
+  using B = detail::Binary<R>;
+  using Bits = typename B::Bits;
+  // x = 2^exponent·m with m near one, and log m = 2 atanh((m − 1) / (m + 1)).
+  const bool subnormal = x < std::numeric_limits<R>::min();
+  const Bits bits = bit_cast<Bits>(subnormal ? x * R{0x1p54} : x);
+  const Bits biased =
+      (bits + bit_cast<Bits>(R{1}) - bit_cast<Bits>(static_cast<R>(0.70710678118654752))) >>
+      B::mantissa;
+  const R m = bit_cast<R>(bits - ((biased - B::bias) << B::mantissa));
+  const R exponent = bit_cast<R>(bit_cast<Bits>(B::rounder) + biased) - (B::rounder + B::bias) -
+                     (subnormal ? 54 : 0);
+  const R s = (m - 1) / (m + 1);
+  R series = 0;
+  TORCHOPS_UNROLL
+  for (int k = B::wide ? 21 : 9; k > 1; k -= 2) series = (series + R{2} / k) * (s * s);
+  const R result = exponent * B::ln2_high + (2 * s + (s * series + exponent * B::ln2_low));
+  const R special = x == 0 ? -infinity<R>() : x > 0 ? x : std::numeric_limits<R>::quiet_NaN();
+  return (x > 0) & (x < infinity<R>()) ? result : special;
+#endif
+}
+
+template <class T>
+TORCHOPS_INLINE Dual<T> log(const Dual<T>& x) {
+  return {log(x.value), x.tangent / x.value};
 }
 
 template <class T>

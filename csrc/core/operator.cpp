@@ -254,6 +254,22 @@ Definition Definition::backward(const char* schema, Kernel kernel, Kernel refere
   return {library_, backward};
 }
 
+Definition Definition::backward(Kernel kernel, int tensors) const {
+  const std::string name = short_name(op_.handle.operator_name());
+  std::ostringstream schema;
+  schema << (name[0] == '_' ? "" : "_") << name << "_backward(";
+  for (const c10::Argument& result : op_.returns())
+    schema << "Tensor? grad_" << result.name() << ", ";
+  for (const c10::Argument& argument : op_.arguments()) {
+    schema << c10::Argument(argument.name(), argument.type(), argument.real_type()) << ", ";
+  }
+  schema << "int wanted) -> (";
+  for (int i = 0; i < tensors; ++i)
+    schema << (i == 0 ? "" : ", ") << "Tensor grad_" << op_.arguments()[i].name();
+  schema << ")";
+  return backward(schema.str().c_str(), std::move(kernel));
+}
+
 Definition Definition::double_backward(Kernel kernel) const {
   std::ostringstream schema;
   const std::string name = short_name(op_.handle.operator_name());

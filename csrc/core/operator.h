@@ -40,6 +40,17 @@ decltype(auto) unbox(const c10::IValue& value) {
   }
 }
 
+template <class Result, class... Arguments, size_t... I>
+Result call_boxed(Result (*function)(Arguments...), const c10::IValue* arguments,
+                  std::index_sequence<I...> /*positions*/) {
+  return function(unbox<std::decay_t<Arguments>>(arguments[I])...);
+}
+
+template <class Result, class... Arguments>
+Result call_boxed(Result (*function)(Arguments...), const c10::IValue* arguments) {
+  return call_boxed(function, arguments, std::index_sequence_for<Arguments...>{});
+}
+
 template <class T>
 c10::IValue box(const T& value) {
   if constexpr (std::is_same_v<T, Tensor>) {
@@ -58,25 +69,22 @@ class Kernel {
   template <class Result, class... Arguments>
   Kernel(Result (*function)(Arguments...))  // NOLINT(google-explicit-constructor)
       : arity_(sizeof...(Arguments)), call_([function](const c10::IValue* arguments) {
-          return invoke(function, arguments, std::index_sequence_for<Arguments...>{});
+          if constexpr (std::is_void_v<Result>) {
+            detail::call_boxed(function, arguments);
+            return Tensors();
+          } else {
+            return Tensors{detail::call_boxed(function, arguments)};
+          }
         }) {}
+
+  Kernel(size_t arity, std::function<Tensors(const c10::IValue*)> call)
+      : arity_(arity), call_(std::move(call)) {}
 
   explicit operator bool() const { return static_cast<bool>(call_); }
   size_t arity() const { return arity_; }
   Tensors operator()(const c10::IValue* arguments) const { return call_(arguments); }
 
  private:
-  template <class Result, class... Arguments, size_t... I>
-  static Tensors invoke(Result (*function)(Arguments...), const c10::IValue* arguments,
-                        std::index_sequence<I...> /*positions*/) {
-    if constexpr (std::is_void_v<Result>) {
-      function(detail::unbox<std::decay_t<Arguments>>(arguments[I])...);
-      return {};
-    } else {
-      return Tensors{function(detail::unbox<std::decay_t<Arguments>>(arguments[I])...)};
-    }
-  }
-
   size_t arity_ = 0;
   std::function<Tensors(const c10::IValue*)> call_;
 };
@@ -102,6 +110,10 @@ class Definition {
   // and it returns grad_<argument>. What has no grad_ counterpart has no derivative. Without a
   // reference of its own it differentiates this operator's, and so must receive every argument.
   Definition backward(const char* schema, Kernel kernel, Kernel reference = {}) const;
+
+  // The same with the usual schema, `_x_backward`: it receives a gradient for each return,
+  // then all the arguments and `wanted`, and returns a gradient for each of the first `tensors`.
+  Definition backward(Kernel kernel, int tensors) const;
 
   // For a backward operator `_x_backward`, defines its own backward, `_x_double_backward`. That
   // receives a gradient for each return and then all the arguments, and returns the gradients of

@@ -1,0 +1,118 @@
+// Defines an element-wise operator, with both its backward operators and its reference, from a
+// formula and a function that checks the arguments.
+#pragma once
+
+#include "core/composed.h"
+#include "core/pointwise.h"
+#include "core/tensors.h"
+
+namespace torchops {
+
+// What the parameters, or the parts of a tensor, run along.
+enum class Channels : uint8_t {
+  none,
+  last,            // the last dimension
+  second,          // dimension 1, of any memory format
+  of_each_sample,  // [B, C, 1, 1]
+  pixels,          // [B, 1, H, W]
+};
+
+// The sweep over tensors of `sizes` that are dense in `format`, with no operands yet.
+Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channels, DType dtype);
+
+// Refuses a name that is not one of Darknet's, in any letter case.
+Activation activation_named(const Checks& check, std::string_view name);
+
+template <class F>
+struct Plan {
+  F formula;
+  Channels channels = Channels::none;
+};
+
+namespace detail {
+
+// All that an element-wise operator does with tensors, compiled once.
+class PointwiseCall {
+ public:
+  struct Signature {
+    const char* name;
+    c10::ArrayRef<int> inputs, parameters, outputs;
+  };
+
+  // `tensors` are the operator's first arguments: its inputs, then its parameters.
+  PointwiseCall(const Signature& signature, Channels channels, const c10::IValue* tensors);
+
+  // Each allocates its results, and returns whether `sweep` must run to fill them.
+  bool forward(Sweep& sweep);
+  bool backward(Sweep& sweep, const c10::IValue* gradients, int64_t wanted,
+                const c10::IValue* tangents = nullptr);
+
+  // For the reference: every part of the inputs and then of the parameters, as reals that
+  // broadcast.
+  std::vector<Composed> split() const;
+  Tensors join(const Composed* outputs) const;
+
+  const Tensor& first() const { return tensors_[0]; }
+  Tensors results;
+
+ private:
+  int64_t axis() const;
+  c10::SymDimVector sizes_of(int parts) const;
+  Sweep start() const;
+
+  const Signature& signature_;
+  Channels channels_;
+  Tensors tensors_;
+  at::MemoryFormat format_;
+  Inputs held_;
+};
+
+}  // namespace detail
+
+// The schema starts with the formula's tensors, and `plan` takes all its arguments.
+template <class F, class... Arguments>
+Definition define_pointwise(torch::Library& library, const char* name, const char* schema,
+                            Plan<F> (*plan)(Arguments...)) {
+  using detail::PointwiseCall;
+  constexpr size_t kArity = sizeof...(Arguments);
+  constexpr int kTensors = F::Inputs::tensors + F::Parameters::tensors;
+  constexpr int kOutputs = F::Outputs::tensors;
+  const PointwiseCall::Signature signature{name, F::Inputs::counts, F::Parameters::counts,
+                                           F::Outputs::counts};
+
+  // A pass receives the tangents, if any, then the outputs' gradients, if any, then the arguments.
+  const auto pass = [=](auto number) {
+    constexpr int kPass = number;
+    constexpr int kBefore = kPass == 0 ? 0 : kPass == 1 ? kOutputs : kTensors + kOutputs;
+    return Kernel(kBefore + kArity + (kPass > 0), [=](const c10::IValue* stack) {
+      const c10::IValue* arguments = stack + kBefore;
+      const Plan<F> planned = detail::call_boxed(plan, arguments);
+      PointwiseCall call(signature, planned.channels, arguments);
+      MapSweep<FormulaMap<F, kPass>> job{{planned.formula}, {}, false};
+      if (kPass == 0 ? call.forward(job.sweep)
+                     : call.backward(job.sweep, arguments - kOutputs, arguments[kArity].toInt(),
+                                     kPass == 2 ? stack : nullptr)) {
+        for (const auto& sum : job.sweep.sums) job.summing |= sum.data != nullptr;
+        run_on_device_of(call.first(), job);
+      }
+      return std::move(call.results);
+    });
+  };
+  const Kernel reference(kArity, [=](const c10::IValue* arguments) {
+    const Plan<F> planned = detail::call_boxed(plan, arguments);
+    const PointwiseCall call(signature, planned.channels, arguments);
+    const std::vector<Composed> parts = call.split();
+    const auto activated = [&](const auto& x) {
+      if constexpr (F::activating) return activate(planned.formula.activation, x);
+    };
+    Composed outputs[F::Outputs::total];
+    planned.formula.forward(parts.data(), parts.data() + F::Inputs::total, activated, outputs);
+    return call.join(outputs);
+  });
+  const Definition definition =
+      define(library, (std::string(name) + schema).c_str(), pass(Int<0>{}), reference);
+  definition.backward(pass(Int<1>{}), kTensors).double_backward(pass(Int<2>{}));
+  return definition;
+}
+
+}  // namespace torchops

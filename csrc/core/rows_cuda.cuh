@@ -1,0 +1,235 @@
+// Row programs on the GPU. A team is a few lanes of a warp, or a whole block.
+#pragma once
+
+#include "core/rows.h"
+#include "core/span.cuh"
+
+namespace torchops {
+
+constexpr int kMostRowThreads = 512;
+
+struct GpuTeam {
+  int size, rank;
+
+  template <class Body>
+  __device__ __forceinline__ void each(int count, const Body& body) const {
+#pragma unroll 2
+    for (int i = rank; i < count; i += size) body(i);
+  }
+
+  template <class S, int N, class Body>
+  __device__ __forceinline__ void sum(int count, S (&sums)[N], const Body& body) const {
+    each(count, [&](int i) {
+      S terms[N];
+      body(i, terms);
+      TORCHOPS_UNROLL
+      for (int n = 0; n < N; ++n) sums[n] += terms[n];
+    });
+    combine(sums, [](const S& a, const S& b) { return a + b; });
+  }
+
+  template <class R, class Body>
+  __device__ __forceinline__ R largest(int count, const Body& body) const {
+    R best[1] = {-infinity<R>()};
+    each(count, [&](int i) { best[0] = fmax(best[0], body(i)); });
+    combine(best, [](R a, R b) { return fmax(a, b); });
+    return best[0];
+  }
+
+  __device__ __forceinline__ void sync() const { size > kWarp ? __syncthreads() : __syncwarp(); }
+  __device__ __forceinline__ bool leads() const { return rank == 0; }
+
+  // Leaves every thread of the team with the combination of all their values.
+  template <class S, int N, class Operation>
+  __device__ __forceinline__ void combine(S (&values)[N], const Operation& operation) const {
+    const auto over_lanes = [&](int lanes) {
+      for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        TORCHOPS_UNROLL
+        for (int n = 0; n < N; ++n)
+          values[n] = operation(values[n], shuffle_xor(values[n], distance));
+      }
+    };
+    if (size < kWarp) return over_lanes(size);
+    over_lanes(kWarp);
+    if (size == kWarp) return;
+    __shared__ S by_warp[N][kMostRowThreads / kWarp];
+    const int warps = size / kWarp;
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n) {
+      if (rank % kWarp == 0) by_warp[n][rank / kWarp] = values[n];
+    }
+    __syncthreads();
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n) values[n] = by_warp[n][rank & (warps - 1)];
+    __syncthreads();
+    over_lanes(warps);
+  }
+};
+
+namespace detail {
+
+template <class Program, class AnyRow>
+__device__ __forceinline__ void point_outputs(const RowJob& job, AnyRow& row, bool active) {
+  TORCHOPS_UNROLL
+  for (int n = 0; n < Program::Outputs::tensors; ++n) {
+    auto* data = static_cast<std::remove_reference_t<decltype(row.outputs[n])>>(job.outputs[n]);
+    row.outputs[n] = data != nullptr && active
+                         ? data + row.index * Program::Outputs::count(n) * job.width
+                         : nullptr;
+  }
+}
+
+// For programs that only pass over their inputs several times: a block's rows are first copied to
+// shared memory, in whole pieces for any width.
+template <class Program, int Pass, class T, int V>
+__global__ void __launch_bounds__(kMostRowThreads)
+    staged_rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, int team_bits,
+                       int span) {
+  const RowJob& job = call.job;
+  const int teams = blockDim.x >> team_bits;
+  const int64_t first = int64_t{blockIdx.x} * teams;
+  const int rows = static_cast<int>(min(job.rows - first, int64_t{teams}));
+  const int own = threadIdx.x >> team_bits;
+  Row<Pass, T, T, V, false> row{first + min(own, rows - 1), job.width};
+  char* buffer = shared_memory();
+  const auto stage = [&](const void* data) -> const T* {
+    const int bytes = job.width * sizeof(T);
+    const char* start = fetch_span<0>(buffer, data, first * bytes, rows * bytes);
+    buffer += span;
+    return reinterpret_cast<const T*>(start) + min(own, rows - 1) * job.width;
+  };
+  TORCHOPS_UNROLL
+  for (int n = 0; n < (Pass == 0 ? Program::forward_inputs : Program::Inputs::tensors); ++n) {
+    row.inputs[n].value = stage(job.inputs[n].value);
+    if (Pass == 2 && job.inputs[n].tangent != nullptr)
+      row.inputs[n].tangent = stage(job.inputs[n].tangent);
+  }
+  point_outputs<Program>(job, row, own < rows);
+  finish_fetches();
+  call.program(GpuTeam{1 << team_bits, static_cast<int>(threadIdx.x) & ((1 << team_bits) - 1)},
+               row);
+}
+
+// A block takes rows in turn, with its work and its share of the sums in scratch memory.
+template <class Program, int Pass, class T, class P>
+__global__ void __launch_bounds__(kMostRowThreads)
+    rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, void* work,
+                RealOf<T>* sums) {
+  using AnyRow = Row<Pass, T, P, 1, false>;
+  using S = typename AnyRow::S;
+  const RowJob& job = call.job;
+  const GpuTeam team{static_cast<int>(blockDim.x), static_cast<int>(threadIdx.x)};
+  let_next_kernel_start();
+  AnyRow row{blockIdx.x, job.width};
+  row.work = work == nullptr
+                 ? shared_memory<S>()
+                 : static_cast<S*>(work) + int64_t{blockIdx.x} * Program::work * job.width;
+  sums += int64_t{blockIdx.x} * Program::Parameters::total * job.width;
+  if (Pass > 0) team.each(Program::Parameters::total * job.width, [&](int i) { sums[i] = 0; });
+  __syncthreads();
+  TORCHOPS_UNROLL
+  for (int n = 0; n < Program::Parameters::tensors; ++n) {
+    row.parameters[n] = Reader<S, P>(job.parameters[n]);
+    row.sums[n] = sums;
+    sums += Program::Parameters::count(n) * job.width;
+  }
+  for (; row.index < job.rows; row.index += gridDim.x) {
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Program::Inputs::tensors; ++n) {
+      const Reader<S, T> input(job.inputs[n]);
+      row.inputs[n] = input.value == nullptr
+                          ? input
+                          : input + row.index * Program::Inputs::count(n) * job.width;
+    }
+    point_outputs<Program>(job, row, true);
+    call.program(team, row);
+    __syncthreads();
+  }
+}
+
+template <class Parameters, class R>
+__global__ void finish_rows_kernel(RowJob job, const R* sums, int blocks) {
+  __shared__ R parts[kWarp][kWarp];
+  const int size = Parameters::total * job.width;
+  int i = blockIdx.x * kWarp + threadIdx.x;
+  R total = 0;
+  wait_for_previous_kernel();
+#pragma unroll 4
+  for (int block = threadIdx.y; i < size && block < blocks; block += blockDim.y)
+    total += sums[int64_t{block} * size + i];
+  parts[threadIdx.y][threadIdx.x] = total;
+  __syncthreads();
+  if (threadIdx.y != 0) return;
+  for (int y = 1; y < blockDim.y; ++y) total += parts[y][threadIdx.x];
+  TORCHOPS_UNROLL
+  for (int n = 0; n < Parameters::tensors; i -= Parameters::count(n++) * job.width) {
+    if (i >= 0 && i < Parameters::count(n) * job.width && job.sums[n] != nullptr)
+      store_as(job.sums[n], job.parameter_dtype, i, total);
+  }
+}
+
+template <class T, class Program, int Pass>
+bool try_staged_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
+  constexpr int kSmallBlock = 128;
+  const RowJob& job = call.job;
+  int operands = 0;
+  for (const Input& input : job.inputs)
+    operands += (input.value != nullptr) + (input.tangent != nullptr);
+  const int64_t row_bytes = int64_t{job.width} * sizeof(T);
+  const int team = row_bytes <= 2048 ? power_of_two_for(row_bytes / 64)
+                                     : power_of_two_for(row_bytes / 128, kMostRowThreads);
+  const int threads = team > kWarp ? team : kSmallBlock;
+  const int64_t span = span_bytes(threads / team * row_bytes);
+  if (operands * span + 1024 > gpu.shared_bytes) return false;
+  constexpr int V = sizeof(T) == 8 ? 1 : Pass == 2 ? 4 : kPackSize<T>;
+  const auto kernel = job.width % V == 0 && Program::packs ? staged_rows_kernel < Program, Pass, T,
+             Program::packs ? V : 1 > : staged_rows_kernel<Program, Pass, T, 1>;
+  launch(gpu, kernel,
+         {ceil_div(job.rows, threads / team), static_cast<unsigned>(threads),
+          static_cast<size_t>(operands * span)},
+         call, __builtin_ctz(team), static_cast<int>(span));
+  return true;
+}
+
+template <class T, class P, class Program, int Pass>
+void launch_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
+  using R = RealOf<T>;
+  constexpr size_t kMostSharedWork = 64 * 1024;
+  const RowJob& job = call.job;
+  const int threads = std::max(
+      power_of_two_for(job.width / (job.rows > 2 * gpu.multiprocessors ? 4 : 1), kMostRowThreads),
+      kWarp);
+  const size_t work_bytes = sizeof(R) * (Pass == 2 ? 2 : 1) * Program::work * job.width;
+  const size_t shared = work_bytes <= kMostSharedWork ? work_bytes : 0;
+  const auto kernel = rows_kernel<Program, Pass, T, P>;
+  const int64_t blocks =
+      job.rows <= gpu.multiprocessors
+          ? job.rows
+          : std::min<int64_t>(job.rows, resident_blocks(gpu, kernel, threads, shared));
+  const int64_t size = Pass == 0 ? 0 : int64_t{Program::Parameters::total} * job.width;
+  const auto work = shared == work_bytes ? nullptr : allocate_scratch(gpu, blocks * work_bytes);
+  const auto sums = size == 0 ? nullptr : allocate_scratch(gpu, blocks * size * sizeof(R));
+  launch(gpu, kernel, {blocks, static_cast<unsigned>(threads), shared}, call, work.get(),
+         static_cast<R*>(sums.get()));
+  launch(
+      gpu, finish_rows_kernel<typename Program::Parameters, R>,
+      {ceil_div(size, kWarp), dim3(kWarp, power_of_two_for(blocks / 8)), 0, 1, /*overlapped=*/true},
+      job, static_cast<const R*>(sums.get()), static_cast<int>(blocks));
+}
+
+}  // namespace detail
+
+template <class Program, int Pass>
+void run(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
+  with_storage(call.job.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (Program::Parameters::tensors == 0) {
+      if (detail::try_staged_rows<T>(gpu, call)) return;
+    } else if (call.job.parameter_dtype != call.job.dtype) {
+      return detail::launch_rows<T, RealOf<T>>(gpu, call);
+    }
+    detail::launch_rows<T, T>(gpu, call);
+  });
+}
+
+}  // namespace torchops

@@ -1,0 +1,107 @@
+// The element-wise kernel, with parameters and sums per channel.
+//
+// It sees tensors as [groups, rows, columns], where a column's channel is column / inner. That
+// covers both image layouts: planar images are rows of inner = H·W, and channels-last pixels are
+// rows of inner = 1. Each group has its own parameters and sums.
+//
+// A Map says what happens to one element. It has the counts of SweepCounts, and
+//   operator()(in, parameters, activated, out, terms)   terms are added to the channel's sums
+//   finish(sweep, channel, sums)                        if it has sums
+//   activation and argument(in, parameters)             if it has an activation
+#pragma once
+
+#include "core/access.h"
+#include "core/activation.h"
+#include "core/device.h"
+
+namespace torchops {
+
+constexpr int kNoActivation = -1;
+
+// `Order` is how many derivatives of its activation a map needs.
+template <int Inputs, int Parameters, int Outputs, int Sums, int Order = kNoActivation>
+struct SweepCounts {
+  static constexpr int inputs = Inputs, parameters = Parameters, outputs = Outputs, sums = Sums,
+                       order = Order;
+
+  // An operand may be one of several blocks of columns that lie side by side in a tensor's rows.
+  static TORCHOPS_INLINE constexpr int input_parts(int /*input*/) { return 1; }
+  static TORCHOPS_INLINE constexpr int output_parts(int /*output*/) { return 1; }
+};
+
+// The size of an array of N items, where N may be zero.
+TORCHOPS_INLINE constexpr int slots(int count) { return count > 0 ? count : 1; }
+
+// Null inputs and parameters read as zero, and null outputs are skipped.
+struct Sweep {
+  static constexpr int kMost = 14;
+
+  template <class Pointer>
+  struct Full {
+    Pointer data = nullptr;
+    int parts = 1;  // as its map says
+  };
+
+  // Of the sweep's type or of its real type.
+  template <class Pointer>
+  struct PerChannel {
+    Pointer data = nullptr;
+    DType dtype = DType::float32;
+  };
+
+  DType dtype;
+  int64_t groups = 1, rows = 1, channels = 1, inner = 1;
+  Full<const void*> inputs[kMost];
+  Full<void*> outputs[kMost];
+  PerChannel<const void*> parameters[kMost];
+  PerChannel<void*> sums[kMost];
+
+  TORCHOPS_INLINE int64_t columns() const { return channels * inner; }
+
+  template <class R, int N>
+  TORCHOPS_INLINE void store_sums(int64_t channel, const R (&totals)[N]) const {
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n) {
+      if (sums[n].data != nullptr) store_as(sums[n].data, sums[n].dtype, channel, totals[n]);
+    }
+  }
+};
+
+// Not empty. sweep_cpu.h and sweep_cuda.cuh define `run`, and a family instantiates it for its
+// maps.
+template <class Map>
+struct MapSweep {
+  Map map;
+  Sweep sweep;
+  bool summing = Map::sums > 0;
+};
+
+template <class Map>
+void run(Cpu, const MapSweep<Map>& job);
+template <class Map>
+void run(const Gpu& gpu, const MapSweep<Map>& job);
+
+// Partial sums have a slot for each pair of a column tile and a channel in it. Both rise together,
+// so their sum numbers the pairs.
+struct PartialSums {
+  int64_t tile_columns, tiles, splits, slots;
+
+  PartialSums(const Sweep& sweep, int64_t tile_columns, int64_t splits)
+      : tile_columns(tile_columns),
+        tiles(ceil_div(sweep.columns(), tile_columns)),
+        splits(splits),
+        slots(tiles + sweep.channels) {}
+
+  TORCHOPS_INLINE int64_t size(const Sweep& sweep) const { return sweep.groups * splits * slots; }
+  TORCHOPS_INLINE int64_t at(int64_t group, int64_t split, int64_t tile, int64_t channel) const {
+    return (group * splits + split) * slots + tile + channel;
+  }
+  TORCHOPS_INLINE int64_t first_tile(const Sweep& sweep, int64_t channel) const {
+    return channel * sweep.inner / tile_columns;
+  }
+  TORCHOPS_INLINE int64_t last_tile(const Sweep& sweep, int64_t channel) const {
+    return ((channel + 1) * sweep.inner - 1) / tile_columns;
+  }
+};
+
+}  // namespace torchops

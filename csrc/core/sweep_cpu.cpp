@@ -1,0 +1,152 @@
+#include "core/sweep_cpu.h"
+
+namespace torchops {
+namespace {
+
+constexpr int64_t kLongestRun = 2048;
+constexpr int64_t kMostRuns = 256;  // of a task, which bounds the rounding error of its sums
+
+}  // namespace
+
+CpuTiling CpuTiling::of(const Sweep& sweep, int operands) {
+  constexpr int64_t kTasks = 64;
+  const int64_t run = operands > 8 ? kLongestRun / 4 : kLongestRun;
+  const int64_t columns = sweep.columns();
+  const int64_t tile =
+      columns <= run ? columns : round_up(ceil_div(columns, ceil_div(columns, run)), 16);
+  const auto whole = [](const auto& operand) { return operand.parts == 1; };
+  const bool dense = std::all_of(sweep.inputs, std::end(sweep.inputs), whole) &&
+                     std::all_of(sweep.outputs, std::end(sweep.outputs), whole);
+  const int64_t merged = dense ? std::clamp<int64_t>(run / columns, 1, sweep.rows) : 1;
+  const int64_t others = sweep.groups * ceil_div(columns, tile);
+  const int64_t runs =
+      std::max(ceil_div(sweep.rows / merged, ceil_div(kTasks, others)), kGrain / (merged * tile));
+  const int64_t task_rows = std::min(std::min(runs, kMostRuns) * merged, sweep.rows);
+  return {merged, task_rows, PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows))};
+}
+
+template <class R>
+SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Counts& counts)
+    : sweep_(sweep),
+      tiling_(tiling),
+      counts_(counts),
+      length_(tiling.merged_rows * tiling.partials.tile_columns) {
+  // The odd pitch keeps the arrays from sharing cache sets.
+  const int64_t pitch = round_up(length_, 32) + 16;
+  const size_t bytes = sizeof(R) * pitch * (counts.parameters + counts.sums + 3);
+  constexpr size_t kLine = 64;
+  size_t room = bytes + kLine;
+  buffer_.reset(new R[room / sizeof(R)]);
+  void* start = buffer_.get();
+  R* next = static_cast<R*>(std::align(kLine, bytes, start, room));
+  const auto take = [&](R** arrays, int count) {
+    for (int i = 0; i < count; ++i, next += pitch) arrays[i] = next;
+  };
+  take(parameters, counts.parameters);
+  take(sums, counts.sums);
+  take(derivatives, 3);
+}
+
+template <class R>
+void SweepTask<R>::run(int64_t task, R* partials, const std::function<void(int64_t)>& loop) {
+  const PartialSums& layout = tiling_.partials;
+  const int64_t split = task % layout.splits;
+  const int64_t tile = task / layout.splits % layout.tiles;
+  const int64_t group = task / layout.splits / layout.tiles;
+  const int64_t width = sweep_.columns();
+  const int64_t first = tile * layout.tile_columns;
+  const int64_t columns = std::min(layout.tile_columns, width - first);
+  if (spread_for_ != task / layout.splits) spread_parameters(group, first, columns);
+  spread_for_ = task / layout.splits;
+  for (int n = 0; n < counts_.sums; ++n) std::fill_n(sums[n], length_, 0);
+
+  const int64_t end = std::min((split + 1) * tiling_.task_rows, sweep_.rows);
+  for (int64_t row = split * tiling_.task_rows; row < end; row += tiling_.merged_rows) {
+    const int64_t count = std::min(tiling_.merged_rows, end - row) * columns;
+    const auto start = [&](const auto& operand) {
+      return (group * sweep_.rows + row) * operand.parts * width + first;
+    };
+    for (int n = 0; n < counts_.inputs; ++n) {
+      inputs[n] = input_staging_[n].read(sweep_.inputs[n].data, sweep_.dtype,
+                                         start(sweep_.inputs[n]), count);
+    }
+    for (int n = 0; n < counts_.outputs; ++n) {
+      outputs[n] = output_staging_[n].target(sweep_.outputs[n].data, sweep_.dtype,
+                                             start(sweep_.outputs[n]), count);
+    }
+    loop(count);
+    for (int n = 0; n < counts_.outputs; ++n) {
+      output_staging_[n].commit(sweep_.outputs[n].data, sweep_.dtype, start(sweep_.outputs[n]),
+                                count);
+    }
+  }
+  if (partials != nullptr)
+    gather_sums(first, columns, partials + layout.at(group, split, tile, 0) * counts_.sums);
+}
+
+template <class R>
+void SweepTask<R>::spread_parameters(int64_t group, int64_t first, int64_t columns) {
+  const int64_t inner = sweep_.inner;
+  for (int n = 0; n < counts_.parameters; ++n) {
+    const auto [data, dtype] = sweep_.parameters[n];
+    R* target = parameters[n];
+    if (data == nullptr) {
+      std::fill_n(target, columns, 0);
+    } else if (inner == 1) {
+      convert(advance(data, dtype, group * sweep_.channels + first), dtype, target, columns);
+    } else {
+      for (int64_t channel = first / inner, column = first; column < first + columns; ++channel) {
+        const int64_t end = std::min((channel + 1) * inner, first + columns);
+        std::fill(target + (column - first), target + (end - first),
+                  load_as<R>(data, dtype, group * sweep_.channels + channel));
+        column = end;
+      }
+    }
+    for (int64_t row = 1; row < tiling_.merged_rows; ++row)
+      std::copy_n(target, columns, target + row * columns);
+  }
+}
+
+template <class R>
+void SweepTask<R>::gather_sums(int64_t first, int64_t columns, R* partials) const {
+  const int64_t inner = sweep_.inner;
+  vectorized([&](auto /*bytes*/) {
+    for (int n = 0; n < counts_.sums; ++n) {
+      R* terms = sums[n];
+      for (int64_t row = 1; row < tiling_.merged_rows; ++row) {
+        TORCHOPS_SIMD
+        for (int64_t i = 0; i < columns; ++i) terms[i] += terms[row * columns + i];
+      }
+      for (int64_t channel = first / inner, column = 0; column < columns; ++channel) {
+        const int64_t count = std::min((channel + 1) * inner - first, columns) - column;
+        R total[1] = {};
+        add_terms(count, total, [&](int64_t i, R(&term)[1]) { term[0] = terms[column + i]; });
+        partials[channel * counts_.sums + n] = total[0];
+        column += count;
+      }
+    }
+  });
+}
+
+template <class R>
+void SweepTask<R>::activate(Activation kind, int order, int64_t count) {
+  with_bound<0, 1, 2>(order, [&](auto bound) {
+    constexpr int kOrder = bound;
+    vectorized([&](auto /*bytes*/) {
+      const detail::Columns<R*, kOrder + 1> columns(derivatives);
+      with_activation(kind, [&](const auto& function) {
+        TORCHOPS_SIMD
+        for (int64_t i = 0; i < count; ++i) {
+          const auto activated = Activated<R>::template of<kOrder>(function, columns.at[0][i]);
+          TORCHOPS_UNROLL
+          for (int n = 0; n <= kOrder; ++n) columns.at[n][i] = activated.derivatives[n];
+        }
+      });
+    });
+  });
+}
+
+template class SweepTask<float>;
+template class SweepTask<double>;
+
+}  // namespace torchops

@@ -1,0 +1,166 @@
+// The element-wise kernel on the CPU. A task takes a tile of columns through some rows, with its
+// parameters spread out to one per column, so that the inner loop only reads arrays of reals.
+#pragma once
+
+#include "core/cpu.h"
+#include "core/sweep.h"
+
+namespace torchops {
+
+// How a sweep is cut into tasks. It ignores the number of threads, so that sums do too.
+struct CpuTiling {
+  int64_t merged_rows;  // narrow dense rows are taken several at a time
+  int64_t task_rows;
+  PartialSums partials;
+
+  static CpuTiling of(const Sweep& sweep, int operands);
+};
+
+// All of a task but the map's own loop, which is thus the only code compiled for each map.
+template <class R>
+class SweepTask {
+ public:
+  struct Counts {
+    int inputs, parameters, outputs, sums;
+  };
+
+  SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Counts& counts);
+
+  // Calls loop(count) for each run of the task. Its sums go to `partials`, if that is not null.
+  void run(int64_t task, R* partials, const std::function<void(int64_t)>& loop);
+
+  // Replaces the arguments in derivatives[0] by their activations, and fills in the rest to
+  // `order`.
+  void activate(Activation kind, int order, int64_t count);
+
+  const R* inputs[Sweep::kMost];
+  R* outputs[Sweep::kMost];
+  R* parameters[Sweep::kMost];
+  R* sums[Sweep::kMost];
+  R* derivatives[3];
+
+ private:
+  void spread_parameters(int64_t group, int64_t first, int64_t columns);
+  void gather_sums(int64_t first, int64_t columns, R* partials) const;
+
+  const Sweep& sweep_;
+  const CpuTiling& tiling_;
+  Counts counts_;
+  int64_t length_;
+  int64_t spread_for_ = -1;
+  std::unique_ptr<R[]> buffer_;
+  Staging<R> input_staging_[Sweep::kMost], output_staging_[Sweep::kMost];
+};
+
+namespace detail {
+
+// Pointers as local constants, which the loop's stores cannot be thought to change.
+template <class Pointer, int N>
+struct Columns {
+  Pointer at[slots(N)];
+
+  template <class Source>
+  TORCHOPS_INLINE explicit Columns(const Source* source) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < N; ++i) at[i] = source[i];
+  }
+
+  template <class R>
+  TORCHOPS_INLINE void read(int64_t column, R* values) const {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = at[i][column];
+  }
+};
+
+template <class R, class Map>
+void sweep_run(const Map& shared_map, SweepTask<R>& task, int64_t count) {
+  const auto each = [&](const auto& visit) {
+    vectorized([&](auto /*bytes*/) {
+      const Map map = shared_map;
+      const Columns<const R*, Map::inputs> inputs(task.inputs);
+      const Columns<const R*, Map::parameters> parameters(task.parameters);
+      const Columns<R*, Map::order + 1> derivatives(task.derivatives);
+      const Columns<R*, Map::outputs> outputs(task.outputs);
+      const Columns<R*, Map::sums> sums(task.sums);
+      TORCHOPS_SIMD
+      for (int64_t i = 0; i < count; ++i) {
+        R x[Map::inputs];
+        R p[slots(Map::parameters)];
+        inputs.read(i, x);
+        parameters.read(i, p);
+        visit(map, i, x, p, derivatives, outputs, sums);
+      }
+    });
+  };
+  if constexpr (Map::order != kNoActivation) {
+    each([](const Map& map, int64_t i, const R* x, const R* p, const auto& derivatives,
+            const auto& /*outputs*/,
+            const auto& /*sums*/) { derivatives.at[0][i] = map.argument(x, p); });
+    task.activate(shared_map.activation, Map::order, count);
+  }
+  each([](const Map& map, int64_t i, const R* x, const R* p, const auto& derivatives,
+          const auto& outputs, const auto& sums) {
+    Activated<R> activated{};
+    derivatives.read(i, activated.derivatives);
+    R y[slots(Map::outputs)];
+    R terms[slots(Map::sums)];
+    map(x, p, activated, y, terms);
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Map::outputs; ++n) outputs.at[n][i] = y[n];
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Map::sums; ++n) sums.at[n][i] += terms[n];
+  });
+}
+
+template <class R, class Map>
+void finish_sums(const MapSweep<Map>& job, const PartialSums& layout, const R* partials) {
+  const Sweep& sweep = job.sweep;
+  const int64_t cost = layout.splits * Map::sums * (1 + sweep.inner / layout.tile_columns);
+  parallel_ranges(sweep.groups * sweep.channels, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t group = sweep.groups == 1 ? 0 : i / sweep.channels;
+      const int64_t channel = i - group * sweep.channels;
+      const int64_t first = layout.first_tile(sweep, channel);
+      const int64_t last = sweep.inner == 1 ? first : layout.last_tile(sweep, channel);
+      double wide[Map::sums] = {};
+      for (int64_t split = 0; split < layout.splits; ++split) {
+        for (int64_t tile = first; tile <= last; ++tile) {
+          for (int n = 0; n < Map::sums; ++n)
+            wide[n] += partials[layout.at(group, split, tile, channel) * Map::sums + n];
+        }
+      }
+      R totals[Map::sums];
+      std::copy_n(wide, Map::sums, totals);
+      job.map.finish(sweep, i, totals);
+    }
+  });
+}
+
+}  // namespace detail
+
+template <class Map>
+void run(Cpu /*device*/, const MapSweep<Map>& job) {
+  const Sweep& sweep = job.sweep;
+  constexpr int kOperands = Map::inputs + Map::parameters + Map::outputs + Map::sums;
+  const CpuTiling tiling = CpuTiling::of(sweep, kOperands);
+  const PartialSums& layout = tiling.partials;
+  with_real(sweep.dtype, [&](auto real) {
+    using R = decltype(real);
+    const std::unique_ptr<R[]> partials(job.summing ? new R[layout.size(sweep) * Map::sums]
+                                                    : nullptr);
+    const int64_t cost = tiling.task_rows * layout.tile_columns * (1 + kOperands / 4);
+    parallel_ranges(
+        sweep.groups * layout.splits * layout.tiles, cost, [&](int64_t begin, int64_t end) {
+          SweepTask<R> task(sweep, tiling, {Map::inputs, Map::parameters, Map::outputs, Map::sums});
+          for (int64_t i = begin; i < end; ++i) {
+            task.run(i, partials.get(),
+                     [&](int64_t count) { detail::sweep_run(job.map, task, count); });
+          }
+        });
+    if constexpr (Map::sums > 0) {
+      if (job.summing) detail::finish_sums(job, layout, partials.get());
+    }
+  });
+}
+
+}  // namespace torchops

@@ -1,0 +1,71 @@
+#include "core/sweep_cuda.cuh"
+
+namespace torchops::detail {
+
+bool allows_packs(const Sweep& sweep, int pack) {
+  const auto aligned = [&](const void* data, DType dtype) {
+    return reinterpret_cast<uintptr_t>(data) % std::min(pack * size_of(dtype), kPackBytes) == 0;
+  };
+  for (int n = 0; n < Sweep::kMost; ++n) {
+    if (!aligned(sweep.inputs[n].data, sweep.dtype) || !aligned(sweep.outputs[n].data, sweep.dtype))
+      return false;
+    const auto& parameter = sweep.parameters[n];
+    if (parameter.data == nullptr) continue;
+    if (sweep.inner == 1 ? !aligned(parameter.data, parameter.dtype) : sweep.inner < pack)
+      return false;
+  }
+  return true;
+}
+
+GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
+  constexpr int64_t kMostSumRows = 1024;  // of one thread, which bounds its rounding error
+  constexpr int64_t kSmall = 1 << 18;
+  const int64_t packs = sweep.columns() / shape.pack;
+  // A small sum is one launch, of narrow blocks that take all the rows.
+  const bool small = shape.summing && sweep.inner == 1 && sweep.rows <= 512 &&
+                     sweep.rows * sweep.columns() <= kSmall;
+  // Tall blocks leave fewer partial sums, and wide ones are all that few rows can fill.
+  const int narrowest = small                               ? 8
+                        : !shape.summing || sweep.inner > 1 ? kSweepThreads
+                        : shape.pack == 1                   ? 128
+                                                            : 64;
+  const int widest =
+      std::max(narrowest, kSweepThreads / power_of_two_for(sweep.rows, kSweepThreads));
+  const int across = static_cast<int>(
+      packs <= widest ? packs
+                      : round_up(ceil_div(packs, ceil_div(packs, widest)), std::min(widest, 16)));
+  const int down = static_cast<int>(std::min<int64_t>(kSweepThreads / across, sweep.rows));
+  const int64_t others = sweep.groups * ceil_div(packs, across);
+  const int64_t step = int64_t{down} * shape.rows_ahead;
+  const int64_t steps = ceil_div(sweep.rows, step);
+  int64_t block_steps = 1;
+  if (small) {
+    block_steps = steps;
+  } else if (shape.summing) {
+    // Blocks fill the GPU exactly once, or else often enough that a last partial wave is cheap.
+    const int64_t splits = others * 8 <= shape.resident ? shape.resident / others
+                                                        : ceil_div(4 * shape.resident, others);
+    block_steps =
+        std::clamp(ceil_div(steps, splits), std::min<int64_t>(ceil_div(8, shape.rows_ahead), steps),
+                   kMostSumRows / shape.rows_ahead);
+  } else if (shape.has_parameters) {
+    block_steps = std::clamp<int64_t>(steps * others / (8 * shape.resident), 1,
+                                      ceil_div(8, shape.rows_ahead));
+  }
+  const PartialSums partials(sweep, int64_t{across} * shape.pack, ceil_div(steps, block_steps));
+  const bool finishes =
+      partials.splits == 1 && (partials.tiles == 1 || partials.tile_columns % sweep.inner == 0);
+  return {across,
+          down,
+          sweep.columns(),
+          sweep.columns(),
+          static_cast<int>(block_steps * step),
+          finishes,
+          Divisor(across),
+          Divisor(partials.tiles),
+          Divisor(partials.splits),
+          Divisor(std::min<int64_t>(sweep.inner, INT_MAX)),
+          partials};
+}
+
+}  // namespace torchops::detail

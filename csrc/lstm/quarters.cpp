@@ -1,0 +1,127 @@
+// split4 and concat4, each of which is the other's backward.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "core/pointwise_operator.h"
+#include "lstm/gates_math.h"
+
+namespace torchops {
+namespace {
+
+c10::SymDimVector quarter_sizes(const Tensor& x) {
+  constexpr Checks check("split4");
+  check.floating("x", x);
+  check.that(x.dim() >= 1 && x.sym_size(-1) % 4 == 0,
+             "expected x with a last dimension that 4 divides, but got ", x.sym_sizes());
+  c10::SymDimVector sizes(x.sym_sizes());
+  sizes.back() = sizes.back() / 4;
+  return sizes;
+}
+
+// Returns one that is present; the absent ones are zeros.
+const Tensor& check_quarters(const Tensors& quarters) {
+  constexpr Checks check("concat4");
+  constexpr const char* kNames[] = {"x0", "x1", "x2", "x3"};
+  int first = 0;
+  while (first < 3 && !quarters[first].defined()) ++first;
+  check.floating(kNames[first], quarters[first]);
+  check.rank(kNames[first], quarters[first], 1, INT_MAX, "[..., K]");
+  for (int n = first + 1; n < 4; ++n)
+    check.like(kNames[n], quarters[n], kNames[first], quarters[first]);
+  return quarters[first];
+}
+
+template <bool Splitting>
+void move_quarters(const Tensor& whole, const Tensors& quarters) {
+  if (whole.is_meta() || whole.numel() == 0) return;
+  const int64_t width = whole.size(-1) / 4;
+  MapSweep<MoveQuarters<Splitting>> job{
+      {}, {dtype_of(whole), 1, whole.numel() / (4 * width), width, 1}};
+  Inputs inputs;
+  const void* source = Splitting ? inputs.dense(whole) : nullptr;
+  for (int n = 0; n < 4; ++n) {
+    if constexpr (Splitting) {
+      job.sweep.inputs[n] = {
+          quarters[n].defined() ? advance(source, job.sweep.dtype, n * width) : nullptr, 4};
+      job.sweep.outputs[n] = {target_of(quarters[n])};
+    } else {
+      job.sweep.inputs[n] = {inputs.dense(quarters[n])};
+      job.sweep.outputs[n] = {advance(target_of(whole), job.sweep.dtype, n * width), 4};
+    }
+  }
+  run_on_device_of(whole, job);
+}
+
+Tensors split_wanted(const Tensor& x, int64_t wanted) {
+  const c10::SymDimVector sizes = quarter_sizes(x);
+  Tensors quarters(4);
+  for (int n = 0; n < 4; ++n) {
+    if (wants(wanted, n)) quarters[n] = empty(sizes, x.options());
+  }
+  move_quarters<true>(x, quarters);
+  return quarters;
+}
+
+Tensors split(const Tensor& x) { return split_wanted(x, 0b1111); }
+
+Tensor concat(const Tensor& x0, const Tensor& x1, const Tensor& x2, const Tensor& x3) {
+  const Tensors quarters{x0, x1, x2, x3};
+  const Tensor& model = check_quarters(quarters);
+  c10::SymDimVector sizes(model.sym_sizes());
+  sizes.back() = sizes.back() * 4;
+  Tensor whole = empty(sizes, model.options());
+  move_quarters<false>(whole, quarters);
+  return whole;
+}
+
+Tensors split_reference(const Tensor& x) {
+  const SymInt width = quarter_sizes(x).back();
+  Tensors quarters;
+  for (int n = 0; n < 4; ++n)
+    quarters.push_back(x.narrow_symint(-1, width * n, width).clone(at::MemoryFormat::Contiguous));
+  return quarters;
+}
+
+Tensors split_wanted_reference(const Tensor& x, int64_t wanted) {
+  return only(wanted, split_reference(x));
+}
+
+Tensor concat_reference(const Tensor& x0, const Tensor& x1, const Tensor& x2, const Tensor& x3) {
+  Tensors quarters{x0, x1, x2, x3};
+  const Tensor model = check_quarters(quarters);
+  for (Tensor& quarter : quarters) {
+    if (!quarter.defined()) quarter = at::zeros_like(model);
+  }
+  return at::cat(at::TensorList(quarters), -1);
+}
+
+}  // namespace
+
+// The backward of each backward is the other backward, under a name whose schema fits.
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  define(library, "split4(Tensor x) -> (Tensor x0, Tensor x1, Tensor x2, Tensor x3)", split,
+         split_reference)
+      .backward(
+          "_split4_backward(Tensor? grad_x0, Tensor? grad_x1, Tensor? grad_x2, Tensor? grad_x3) -> "
+          "Tensor grad_x",
+          concat, concat_reference)
+      .backward(
+          "_split4_double_backward(Tensor grad_grad_x, int wanted) -> (Tensor grad_grad_x0, Tensor "
+          "grad_grad_x1, "
+          "Tensor grad_grad_x2, Tensor grad_grad_x3)",
+          split_wanted, split_wanted_reference);
+  define(library, "concat4(Tensor x0, Tensor x1, Tensor x2, Tensor x3) -> Tensor x", concat,
+         concat_reference)
+      .promoting({"x0", "x1", "x2", "x3"})
+      .backward(
+          "_concat4_backward(Tensor grad_x, int wanted) -> (Tensor grad_x0, Tensor grad_x1, Tensor "
+          "grad_x2, Tensor grad_x3)",
+          split_wanted, split_wanted_reference)
+      .backward(
+          "_concat4_double_backward(Tensor? grad_grad_x0, Tensor? grad_grad_x1, Tensor? "
+          "grad_grad_x2, Tensor? grad_grad_x3) "
+          "-> Tensor grad_grad_x",
+          concat, concat_reference);
+}
+
+}  // namespace torchops
