@@ -87,6 +87,10 @@ def build_arguments() -> dict[str, object]:
         """Writes the versions beside the library, where they can be read without loading it."""
 
         def run(self) -> None:
+            if (
+                self.editable_mode
+            ):  # pip's folder is temporary, and would make every build a full one
+                self.build_temp = str(ROOT / "build" / "editable")
             # Objects from another PyTorch must not be reused.
             self.build_temp += f"-torch{torch.__version__}"
             os.environ.setdefault("MAX_JOBS", str(os.cpu_count() or 1))
