@@ -14,6 +14,7 @@ constexpr Checks check("equation_construction");
 constexpr int kMostRightHandSides = 8;
 // One point, with its tangents and its rows of J as reals, must fit the shared memory of any GPU.
 constexpr int kMostPointBytes = 76 * 1024;
+constexpr int kLeastChannels = 64;
 
 struct Problem {
   Tensor jacobian, gradient, difference, weight;
@@ -52,15 +53,14 @@ Tensor with_sides(const Tensor& difference) {
   return difference.dim() == 3 ? difference.unsqueeze(3) : difference;
 }
 
-bool fits_kernels(const Problem& problem) {
-  const SymInt coordinates = problem.jacobian.sym_size(2);
-  const SymInt parameters = problem.jacobian.sym_size(3);
-  const auto real = static_cast<int64_t>(c10::elementSize(real_type(problem.jacobian)));
-  const SymInt bytes = (problem.difference.sym_size(2) * (coordinates + 2) * 2 +
-                        coordinates * (parameters + 8) * 6) *
-                       real;
-  return coordinates <= kMostCoordinates && parameters <= kMostParameters &&
-         bytes <= kMostPointBytes;
+// How many channels one pass of the kernels takes: none, if J alone is too large for them.
+SymInt most_channels(const Tensor& jacobian) {
+  const SymInt coordinates = jacobian.sym_size(2);
+  const SymInt parameters = jacobian.sym_size(3);
+  if (coordinates > kMostCoordinates || parameters > kMostParameters) return 0;
+  const auto reals = static_cast<int64_t>(kMostPointBytes / c10::elementSize(real_type(jacobian)));
+  const SymInt room = reals - coordinates * (parameters + 8) * 6;
+  return room < (coordinates + 2) * 2 * kLeastChannels ? 0 : room / ((coordinates + 2) * 2);
 }
 
 Tensors reference(const Tensor& jacobian, const Tensor& gradient, const Tensor& difference,
@@ -93,7 +93,9 @@ Tensors reference(const Tensor& jacobian, const Tensor& gradient, const Tensor& 
 void check_fused(const Problem& problem, const Problem& tangents) {
   check_problem(problem);
   check.rank("difference", problem.difference, 3, 3, "[B, N, C]");
-  check.that(fits_kernels(problem), "jacobian or difference is too wide for the fused kernels");
+  const SymInt most = most_channels(problem.jacobian);
+  check.that(most > 0 && problem.difference.sym_size(2) <= most,
+             "jacobian or difference is too wide for the fused kernels");
   check.like("grad_grad_jacobian", tangents.jacobian, "jacobian", problem.jacobian);
   check.like("grad_grad_gradient", tangents.gradient, "gradient", problem.gradient);
   check.like("grad_grad_difference", tangents.difference, "difference", problem.difference);
@@ -193,8 +195,20 @@ Tensors equation_construction(const Tensor& jacobian, const Tensor& gradient,
   const Problem problem{jacobian, gradient, difference, weight};
   check_problem(problem);
   const SymInt sides = difference.dim() == 3 ? 1 : difference.sym_size(3);
-  if (!fits_kernels(problem) || sides == 0 || sides > kMostRightHandSides) {
+  const SymInt most = most_channels(jacobian);
+  if (most == 0 || sides == 0 || sides > kMostRightHandSides) {
     return reference(jacobian, gradient, difference, weight);
+  }
+  if (const SymInt channels = difference.sym_size(2); channels > most) {
+    const auto part = [&](const SymInt& start, const SymInt& length) {
+      const auto cut = [&](const Tensor& x) {
+        return x.defined() && x.dim() > 2 ? x.narrow_symint(2, start, length) : x;
+      };
+      return equation_construction(jacobian, cut(gradient), cut(difference), cut(weight));
+    };
+    const Tensors first = part(0, channels / 2);
+    const Tensors second = part(channels / 2, channels - channels / 2);
+    return {first[0].add(second[0]), first[1].add(second[1])};
   }
   if (sides == 1) {
     return fused(jacobian, gradient, difference.dim() == 3 ? difference : difference.squeeze(3),

@@ -3,6 +3,7 @@
 // A staged tile's J is laid out again as padded rows of reals. The forward is the symmetric rank
 // update Jᵀ[MJ | m], and the backward the product J[S | r]; both are tiled in registers. A dual row
 // is two real rows, so the products never see dual numbers.
+#include "core/tensor_cores.cuh"
 #include "gauss_newton/equations_cuda.cuh"
 
 namespace torchops {
@@ -25,7 +26,7 @@ struct Tiling {
   int width;   // P + 1, rounded up to whole register tiles
   int stride;  // between rows
   int matrix_size, points_offset, stage_offset, bytes;
-  Divisor by_width, by_parameters;
+  Divisor by_width;
 };
 
 struct TileRequest {
@@ -57,8 +58,7 @@ Tiling tiling_for(const Gpu& gpu, const Equations& args, const TileRequest& requ
           points * row_bytes,
           stage_offset,
           stage_offset + kParts<S> * stage.part_bytes,
-          Divisor(width),
-          Divisor(args.parameters)};
+          Divisor(width)};
 }
 
 // Rows of scalars in shared memory. The parts of a dual row are adjacent real rows.
@@ -115,18 +115,25 @@ struct Tile : Stage<S, T, K, Plain> {
       column[k] = zero_unless(is_read(column[k], weighted_rows >> k & 1), column[k]);
   }
 
-  // Calls visit(point, p, column) over the padded width, where the columns past the last repeat it.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_column(const Visit& visit) const {
+  // Calls start(p) once for each of this thread's columns, and what that returns for each of its
+  // points.
+  template <class Start>
+  __device__ __forceinline__ void for_each_column(const Start& start) const {
+    int first_point = threadIdx.x;
+    const int first_column = tiling.by_width.split(first_point);
+    const int step = max(tiling.by_width.quotient(Threads), 1);
+#pragma unroll 1
+    for (int p = first_column; first_point < step && p < tiling.width; p += Threads) {
+      const auto visit = start(p);
 #pragma unroll 2
-    for (int item = threadIdx.x; item < count * tiling.width; item += Threads) {
-      int point = item;
-      const int p = tiling.by_width.split(point);
-      S column[K];
-      load_column(point, min(p, args.parameters - 1),
-                  args.weight.value ? shared(point).weighted_rows : this->kAllRows, column);
-      visit(point, p, column);
+      for (int point = first_point; point < count; point += step) visit(point);
     }
+  }
+
+  // The columns past the last repeat it.
+  __device__ __forceinline__ void load_padded(int point, int p, S (&column)[K]) const {
+    load_column(point, min(p, args.parameters - 1),
+                args.weight.value ? shared(point).weighted_rows : this->kAllRows, column);
   }
 };
 
@@ -234,17 +241,21 @@ __global__ void __launch_bounds__(kForwardThreads, sizeof(S) == 4 && Edge == kQu
         tile.shared(point.index) = {counts ? system : PointSystem<S, K>{}, point.weighted_rows};
     });
     __syncthreads();
-    tile.for_each_column([&](int point, int p, const S(&column)[K]) {
-      const PointSystem<S, K> system = tile.shared(point).system;
-      const int position = Update::position(p, tiling.width);
-      TORCHOPS_UNROLL
-      for (int k = 0; k < K; ++k) {
-        const S weighted = select(p == args.parameters, system.vector(k), system.times(k, column));
-        tile.rows(0).store(point * K + k, position, column[k]);
-        // Swapped parts pair each value with a tangent, which is the product rule.
-        tile.rows(1).store(point * K + k, position,
-                           make_scalar<S>(leading(weighted), primal(weighted)));
-      }
+    tile.for_each_column([&](int p) {
+      return [&, p, position = Update::position(p, tiling.width)](int point) {
+        const PointSystem<S, K> system = tile.shared(point).system;
+        S column[K];
+        tile.load_padded(point, p, column);
+        TORCHOPS_UNROLL
+        for (int k = 0; k < K; ++k) {
+          const S weighted =
+              select(p == args.parameters, system.vector(k), system.times(k, column));
+          tile.rows(0).store(point * K + k, position, column[k]);
+          // Swapped parts pair each value with a tangent, which is the product rule.
+          tile.rows(1).store(point * K + k, position,
+                             make_scalar<S>(leading(weighted), primal(weighted)));
+        }
+      };
     });
     __syncthreads();
     tile_at(first).template start_fetch<kForwardThreads>();
@@ -259,17 +270,21 @@ __global__ void __launch_bounds__(kForwardThreads, sizeof(S) == 4 && Edge == kQu
   } while (first < range.end);
 }
 
-template <class R>
-constexpr int kRowsPerThread = sizeof(R) == 4 ? 8 : 4;
+constexpr int kRowsPerThread = 4;
 
-// rows ← rows · factors. A thread takes a quad of columns of a few interleaved rows.
+TORCHOPS_INLINE int row_sharers(int width) { return lesser(kBackwardThreads * kQuad / width, 8); }
+
+// rows ← rows · factors, in float64. A thread takes a quad of columns of a few interleaved rows.
 template <class R>
 __device__ __forceinline__ void multiply_rows(R* rows, int row_count, const R* __restrict__ factors,
                                               int depth, const Tiling& tiling) {
-  constexpr int kRows = kRowsPerThread<R>;
+  constexpr int kRows = kRowsPerThread;
   const int groups = ceil_div(row_count, kRows);
-  int group = threadIdx.x * kQuad;
+  // Adjacent lanes share their columns, so that a warp reads few of the factors.
+  const int sharers = row_sharers(tiling.width);
+  int group = threadIdx.x / sharers * kQuad;
   const int column = tiling.by_width.split(group);
+  group = group * sharers + threadIdx.x % sharers;
   int starts[kRows];
   TORCHOPS_UNROLL
   for (int i = 0; i < kRows; ++i)
@@ -304,6 +319,87 @@ __device__ __forceinline__ void multiply_rows(R* rows, int row_count, const R* _
   }
 }
 
+// How the warps of a block share the 16×8 tiles of a product: each takes up to kWarpTiles, as
+// `down` tiles of rows by kWarpTiles / down of columns.
+struct WarpGrid {
+  static constexpr int kWarps = kBackwardThreads / kWarp;
+  static constexpr int kWarpTiles = 12;
+  int down, across;  // tiles of one warp, and warps side by side
+
+  TORCHOPS_INLINE explicit WarpGrid(int width) : down(width <= kWarps * 3 * 8 ? 4 : 1), across(1) {
+    while (across * (kWarpTiles / down) * 8 < width) across *= 2;
+  }
+  TORCHOPS_INLINE int most_rows() const { return kWarps / across * down * 16; }
+};
+
+// The same in float32. Each factor is the sum of two TF32 numbers, and three products of those
+// keep float32's accuracy.
+template <int Down>
+__device__ __forceinline__ void multiply_tiles(float* rows, int row_count,
+                                               const float* __restrict__ factors, int depth,
+                                               const Tiling& tiling, int warps_across) {
+  constexpr int kAcross = WarpGrid::kWarpTiles / Down;
+  const int warp = threadIdx.x / kWarp;
+  const int group = threadIdx.x % kWarp / 4;
+  const int member = threadIdx.x % 4;
+  const int row_step = WarpGrid::kWarps / warps_across * 16;
+  const int top = warp / warps_across * 16;
+  const int left = warp % warps_across * 8;
+  const auto load_factors = [&](int p, float (&b)[kAcross][2]) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < 2 * kAcross; ++i) {
+      const int column = min(left + i / 2 * warps_across * 8, tiling.width - 8) + group;
+      b[i / 2][i % 2] = *shifted(factors, (p + member + i % 2 * 4) * tiling.width + column);
+    }
+  };
+  float sums[Down][kAcross][4] = {};
+  float next[kAcross][2];
+  load_factors(0, next);
+#pragma unroll 1
+  for (int p = 0; p < depth; p += 8) {
+    SplitFloats<2> b[kAcross];
+    TORCHOPS_UNROLL
+    for (int n = 0; n < kAcross; ++n) b[n] = SplitFloats<2>(next[n]);
+    load_factors(min(p + 8, depth - 8), next);
+    TORCHOPS_UNROLL
+    for (int m = 0; m < Down; ++m) {
+      if (top + m * row_step >= row_count) break;
+      float loaded[4];
+      TORCHOPS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        loaded[i] =
+            rows[min(top + m * row_step + group + i % 2 * 8, row_count - 1) * tiling.stride + p +
+                 member + i / 2 * 4];
+      }
+      const SplitFloats<4> a(loaded);
+      TORCHOPS_UNROLL
+      for (int n = 0; n < kAcross; ++n) {
+        if (n == 0 || left + n * warps_across * 8 < tiling.width) multiply_add(a, b[n], sums[m][n]);
+      }
+    }
+  }
+  __syncthreads();
+  TORCHOPS_UNROLL
+  for (int i = 0; i < 2 * Down * kAcross; ++i) {
+    const int row = top + i / 2 / kAcross * row_step + group + i % 2 * 8;
+    const int column = left + i / 2 % kAcross * warps_across * 8 + 2 * member;
+    const float* pair = sums[i / 2 / kAcross][i / 2 % kAcross] + i % 2 * 2;
+    if (row < row_count && column < tiling.width)
+      store_pack<2>(rows + row * tiling.stride + column, {pair[0], pair[1]});
+  }
+}
+
+__device__ __forceinline__ void multiply_rows_on_tensor_cores(float* rows, int row_count,
+                                                              const float* factors, int depth,
+                                                              const Tiling& tiling) {
+  const WarpGrid grid(tiling.width);
+  grid.down == 4 ? multiply_tiles<4>(rows, row_count, factors, depth, tiling, grid.across)
+                 : multiply_tiles<1>(rows, row_count, factors, depth, tiling, grid.across);
+}
+
+template <class R>
+constexpr int kProductEdge = sizeof(R) == 4 ? 8 : kQuad;
+
 template <class R>
 __global__ void write_factors_kernel(EquationsBackward args, int depth, Divisor by_width,
                                      R* factors) {
@@ -323,7 +419,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 2)
   const Tile<S, T, K, Plain, kBackwardThreads> tile(args, tiling, range.begin,
                                                     static_cast<int>(range.end - range.begin));
   const int parameters = args.parameters;
-  const int depth = round_up(parameters, kQuad);
+  const int depth = round_up(parameters, kProductEdge<PartOf<S>>);
   factors += int64_t{blockIdx.x / tiles_per_problem} * depth * tiling.width;
   const Rows<S> rows = tile.rows(0);
 
@@ -337,13 +433,21 @@ __global__ void __launch_bounds__(kBackwardThreads, 2)
     });
     __syncthreads();
   }
-  tile.for_each_column([&](int point, int p, const S(&column)[K]) {
-    TORCHOPS_UNROLL
-    for (int k = 0; k < K; ++k)
-      rows.store(point * K + k, p, zero_unless(p < parameters, column[k]));
+  tile.for_each_column([&](int p) {
+    return [&, p](int point) {
+      S column[K];
+      tile.load_padded(point, p, column);
+      TORCHOPS_UNROLL
+      for (int k = 0; k < K; ++k)
+        rows.store(point * K + k, p, zero_unless(p < parameters, column[k]));
+    };
   });
   __syncthreads();
-  multiply_rows(rows.data, tile.real_rows(), factors, depth, tiling);
+  if constexpr (std::is_same_v<PartOf<S>, float>) {
+    multiply_rows_on_tensor_cores(rows.data, tile.real_rows(), factors, depth, tiling);
+  } else {
+    multiply_rows(rows.data, tile.real_rows(), factors, depth, tiling);
+  }
   __syncthreads();
 
   tile.template for_each_point<kBackwardThreads>([&](const auto& point) {
@@ -369,24 +473,24 @@ __global__ void __launch_bounds__(kBackwardThreads, 2)
 
   const PartOf<S>* right = static_cast<const PartOf<S>*>(args.grad_right) +
                            int64_t{blockIdx.x / tiles_per_problem} * parameters;
-#pragma unroll 2
-  for (int i = threadIdx.x; args.grad_jacobian != nullptr && i < tile.count * parameters;
-       i += kBackwardThreads) {
-    int point = i;
-    const int p = tiling.by_parameters.split(point);
-    const SharedPoint<S, K> shared = tile.shared(point);
-    const PartOf<S> r = args.grad_right == nullptr ? 0 : right[p];
-    S column[K];
-    TORCHOPS_UNROLL
-    for (int k = 0; k < K; ++k) column[k] = rows.load(point * K + k, p);
-    TORCHOPS_UNROLL
-    for (int k = 0; k < K; ++k) {
-      T& entry = tile.data(kJacobian)[(point * K + k) * parameters + p];
-      S grad = shared.system.times(k, column) + shared.system.vector(k) * r;
-      if (kIsDual<S> && args.weight.value != nullptr)
-        grad = zero_unless(is_read(widen(entry), shared.weighted_rows >> k & 1), grad);
-      entry = narrow<T>(leading(grad));
-    }
+  if (args.grad_jacobian != nullptr) {
+    tile.for_each_column([&](int p) {
+      return [&, p, r = args.grad_right == nullptr || p >= parameters ? 0 : right[p]](int point) {
+        if (p >= parameters) return;
+        const SharedPoint<S, K> shared = tile.shared(point);
+        S column[K];
+        TORCHOPS_UNROLL
+        for (int k = 0; k < K; ++k) column[k] = rows.load(point * K + k, p);
+        TORCHOPS_UNROLL
+        for (int k = 0; k < K; ++k) {
+          T& entry = tile.data(kJacobian)[(point * K + k) * parameters + p];
+          S grad = shared.system.times(k, column) + shared.system.vector(k) * r;
+          if (kIsDual<S> && args.weight.value != nullptr)
+            grad = zero_unless(is_read(widen(entry), shared.weighted_rows >> k & 1), grad);
+          entry = narrow<T>(leading(grad));
+        }
+      };
+    });
   }
   __syncthreads();
   tile.template store_gradients<kBackwardThreads>(args);
@@ -442,11 +546,13 @@ void run_many(const Gpu& gpu, const EquationsBackward& args) {
     using R = PartOf<S>;
     constexpr int K = coordinates;
     // The product is one round, so that it can overwrite its rows.
-    const int groups = kBackwardThreads / ceil_div(args.parameters + 1, kQuad);
-    const int most_points = groups * kRowsPerThread<R> / (K * kParts<S>);
-    const Tiling tiling =
-        tiling_for<S, K>(gpu, args, {kQuad, 1, kBackwardThreads, most_points, 108 * 1024, 0});
-    const int depth = round_up(args.parameters, kQuad);
+    const int width = round_up(args.parameters + 1, kProductEdge<R>);
+    const int groups = kBackwardThreads * kQuad / width / row_sharers(width) * row_sharers(width);
+    const int most_points =
+        (sizeof(R) == 4 ? WarpGrid(width).most_rows() : groups * kRowsPerThread) / (K * kParts<S>);
+    const Tiling tiling = tiling_for<S, K>(
+        gpu, args, {kProductEdge<R>, 1, kBackwardThreads, most_points, 108 * 1024, 0});
+    const int depth = round_up(args.parameters, kProductEdge<R>);
     const auto scratch = allocate_scratch(gpu, args.batch * depth * tiling.width * sizeof(R));
     R* factors = static_cast<R*>(scratch.get());
     launch(gpu, write_factors_kernel<R>,
