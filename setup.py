@@ -28,9 +28,9 @@ def use_cuda() -> bool:
         return False
     if CUDA_HOME is None or not (Path(CUDA_HOME) / "bin" / "nvcc").exists():
         sys.exit(
-            f"torchops: PyTorch {torch.__version__} has CUDA {torch.version.cuda}, but nvcc was not "
-            "found. Install that CUDA Toolkit and put nvcc on the PATH or set CUDA_HOME; or set "
-            "TORCHOPS_CPU_ONLY=1 to build without the GPU kernels."
+            f"torchops: PyTorch {torch.__version__} has CUDA {torch.version.cuda}, but nvcc was "
+            "not found. Install that CUDA Toolkit and put nvcc on the PATH or set CUDA_HOME; "
+            "or set TORCHOPS_CPU_ONLY=1 to build without the GPU kernels."
         )
     return True
 

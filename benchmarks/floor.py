@@ -15,6 +15,9 @@ from benchmarks.results import BACKWARD, FORWARD, GRAD_GRAD, SECOND_ORDER, WITH_
 _STAGES = {WITH_BACKWARD: (FORWARD, BACKWARD), SECOND_ORDER: (FORWARD, BACKWARD, GRAD_GRAD)}
 # Traffic this lopsided may be matched by a read or a fill; anything else only by a copy.
 _DOMINANCE = 3
+_ONLY_READING = 20
+# Below this many bytes, ATen's sums are bound by their own latency.
+_LEAST_FOR_SUMS = 2**24
 _ROW = 4096
 
 
@@ -65,6 +68,8 @@ class Floor:
         whole = self._buffer[: 2 * half]
         source, target = whole.chunk(2)
         calls: list[Call] = [partial(target.copy_, source), partial(torch.neg, source, out=target)]
+        if read >= max(_ONLY_READING * written, _LEAST_FOR_SUMS):
+            calls.clear()  # a copy would leave much of its writing in the cache, still undone
         if read >= _DOMINANCE * written:
             calls.append(whole.sum)
             if len(whole) >= 64 * _ROW:  # row sums need no second stage across blocks

@@ -1,7 +1,22 @@
 """Fused operators with derivatives of any order, which work under torch.compile."""
 
+from torchops.adam import Adam, adam_update_
 from torchops.alignment import AlignmentResult, DenseAlignment
 from torchops.cells import ConvLSTMCell, LayerNormLSTMCell, LSTMCell
+from torchops.elementwise import (
+    activate_multiply,
+    add_activate,
+    cross_entropy_error,
+    fix_nonfinite_,
+    has_nonfinite,
+    l2_error,
+    mask_fill,
+    scale_add,
+    smooth_l1_error,
+    sum_of_products,
+    suppress,
+    weighted_sum,
+)
 from torchops.gates import (
     concat4,
     conv_lstm_gates,
@@ -19,6 +34,29 @@ from torchops.gauss_newton import (
     solve_damped,
     warp,
 )
+from torchops.layers import (
+    SAM,
+    Reorg,
+    Reorg3d,
+    ScaleChannels,
+    Shortcut,
+    Upsample,
+    flatten,
+    reorg,
+    reorg3d,
+    sam,
+    scale_channels,
+    shortcut,
+    unflatten,
+    upsample,
+)
+from torchops.normalization import (
+    BatchNormAct2d,
+    ChannelAffine,
+    batch_norm_act,
+    channel_affine,
+    channel_moments,
+)
 from torchops.pooling import (
     MaxPool1d,
     MaxPool2d,
@@ -28,9 +66,15 @@ from torchops.pooling import (
     max_pool3d,
     max_pool_grad_grad,
 )
+from torchops.softmaxes import Softmax, TreeSoftmax, softmax, tree_softmax
+from torchops.word_tree import WordTree
 
 __all__ = [
+    "SAM",
+    "Adam",
     "AlignmentResult",
+    "BatchNormAct2d",
+    "ChannelAffine",
     "ConvLSTMCell",
     "DenseAlignment",
     "EquationConstruction",
@@ -39,20 +83,54 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "Reorg",
+    "Reorg3d",
+    "ScaleChannels",
+    "Shortcut",
+    "Softmax",
+    "TreeSoftmax",
+    "Upsample",
+    "WordTree",
+    "activate_multiply",
+    "adam_update_",
+    "add_activate",
+    "batch_norm_act",
+    "channel_affine",
+    "channel_moments",
     "concat4",
     "conv_lstm_gates",
+    "cross_entropy_error",
     "equation_construction",
+    "fix_nonfinite_",
+    "flatten",
+    "has_nonfinite",
+    "l2_error",
     "layer_norm_lstm_gates",
     "lstm_gates",
     "lstm_gates4",
+    "mask_fill",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
     "max_pool_grad_grad",
+    "reorg",
+    "reorg3d",
+    "sam",
     "sample_with_gradient",
+    "scale_add",
+    "scale_channels",
     "se3_exp",
+    "shortcut",
+    "smooth_l1_error",
+    "softmax",
     "solve_damped",
     "sparse_relu",
     "split4",
+    "sum_of_products",
+    "suppress",
+    "tree_softmax",
+    "unflatten",
+    "upsample",
     "warp",
+    "weighted_sum",
 ]

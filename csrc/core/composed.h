@@ -47,6 +47,7 @@ TORCHOPS_UNARY(tanh)
 TORCHOPS_UNARY(sigmoid)
 TORCHOPS_UNARY(reciprocal)
 TORCHOPS_UNARY(floor)
+TORCHOPS_UNARY(abs)
 #undef TORCHOPS_BINARY
 #undef TORCHOPS_UNARY
 
@@ -55,7 +56,8 @@ inline Composed operator+(double a, const Composed& b) { return b + a; }
 inline Composed operator-(double a, const Composed& b) { return -b + a; }
 inline Composed operator*(double a, const Composed& b) { return b * a; }
 inline Conditions operator!(const Conditions& a) { return {a.tensor.logical_not()}; }
-inline const Composed& primal(const Composed& x) { return x; }
+inline Composed primal(const Composed& x) { return x; }
+inline Composed magnitude(const Composed& x) { return abs(x); }
 inline Composed uniform_like(const Composed& x, double value) {
   return {at::full_like(x.tensor, value)};
 }

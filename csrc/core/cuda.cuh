@@ -132,6 +132,25 @@ struct Divisor {
   }
 };
 
+// The same for a kernel that is also compiled for 64-bit indices.
+template <class Index>
+struct DivisorOf : Divisor {
+  using Divisor::Divisor;
+};
+
+template <>
+struct DivisorOf<int64_t> {
+  int64_t divisor;
+
+  explicit DivisorOf(int64_t value) : divisor(std::max<int64_t>(value, 1)) {}
+  __device__ __forceinline__ int64_t quotient(int64_t n) const { return n / divisor; }
+  __device__ __forceinline__ int64_t split(int64_t& n) const {
+    const int64_t rest = n % divisor;
+    n /= divisor;
+    return rest;
+  }
+};
+
 template <class T = char>
 __device__ __forceinline__ T* shared_memory() {
   extern __shared__ __align__(16) char dynamic_shared[];

@@ -95,9 +95,17 @@ Tensors differentiate_parent(const Operator& op, const c10::IValue* arguments) {
   return results;
 }
 
+// Which return of the backward is this argument's gradient, or -1.
+int slot_of(const Operator& op, int argument) {
+  for (const auto& [sharer, owner] : op.shared_gradients) {
+    if (argument == sharer) argument = owner;
+  }
+  const auto slot = std::find(op.targets.begin(), op.targets.end(), argument);
+  return slot == op.targets.end() ? -1 : static_cast<int>(slot - op.targets.begin());
+}
+
 bool has_derivative(const Operator& op, int argument) {
-  return op.backward == nullptr ||
-         std::find(op.targets.begin(), op.targets.end(), argument) != op.targets.end();
+  return op.backward == nullptr || argument == op.addend || slot_of(op, argument) >= 0;
 }
 
 bool carries_gradient(const Operator& op, int output) {
@@ -233,14 +241,16 @@ struct Backward : torch::autograd::Function<Backward> {
     Positions slots;
     int64_t wanted = 0;
     for (const int position : positions) {
-      const auto slot = std::find(op.targets.begin(), op.targets.end(), position);
-      slots.push_back(static_cast<int>(slot - op.targets.begin()));
-      wanted |= bit(slots.back());
+      slots.push_back(slot_of(op, position));
+      if (slots.back() >= 0) wanted |= bit(slots.back());
     }
-    Stack stack = restore(context, op, gradients, wanted);
-    const Tensors all = dispatch(*op.backward, stack);
+    Tensors all;
+    if (wanted != 0) {
+      Stack stack = restore(context, op, gradients, wanted);
+      all = dispatch(*op.backward, stack);
+    }
     Tensors found;
-    for (const int slot : slots) found.push_back(all[slot]);
+    for (const int slot : slots) found.push_back(slot >= 0 ? all[slot] : gradients[0]);
     return found;
   }
 };

@@ -29,6 +29,10 @@ struct Operator {
   std::vector<int> targets;          // for each of its returns, the argument whose gradient that is
   const Operator* parent = nullptr;  // the operator that this is the backward of
 
+  // An argument, and the one whose gradient it shares.
+  std::vector<std::pair<int, int>> shared_gradients;
+  int addend = -1;  // the argument that has the first output's gradient
+
   const std::vector<c10::Argument>& arguments() const { return handle.schema().arguments(); }
   const std::vector<c10::Argument>& returns() const { return handle.schema().returns(); }
 };

@@ -112,7 +112,8 @@ void promote(const Operator& op, c10::IValue* arguments) {
   }
   for (const int i : op.promoted) {
     const Tensor& tensor = tensor_of(arguments[i]);
-    if (castable(tensor) && tensor.scalar_type() != widest) arguments[i] = tensor.to(*widest);
+    if (widest && castable(tensor) && tensor.scalar_type() != *widest)
+      arguments[i] = tensor.to(*widest);
   }
 }
 
@@ -130,6 +131,22 @@ void run_composed(const Operator& op, DispatchKeySet /*keys*/, Stack& stack) {
   const c10::IValue* arguments = arguments_of(op, stack);
   common_device(op, arguments);
   replace_arguments(op, stack, run_reference(op, arguments));
+}
+
+void run_untracked(const Operator& op, DispatchKeySet keys, Stack& stack) {
+  if (at::GradMode::is_enabled()) {
+    const c10::IValue* arguments = arguments_of(op, stack);
+    for (size_t i = 0; i < op.arguments().size(); ++i) {
+      const c10::AliasInfo* alias = op.arguments()[i].alias_info();
+      TORCH_CHECK(alias == nullptr || !tensor_of(arguments[i]).defined() ||
+                      !arguments[i].toTensor().requires_grad(),
+                  op.handle.operator_name().name, ": ", op.arguments()[i].name(),
+                  " requires a gradient, and its update in place has "
+                  "none. Call this under torch.no_grad().");
+    }
+  }
+  const at::AutoGradMode untracked(false);
+  op.handle.redispatchBoxed(keys & c10::after_autograd_keyset, &stack);
 }
 
 void run_autocast(const Operator& op, DispatchKeySet keys, Stack& stack) {
@@ -229,8 +246,7 @@ Definition define_composite(torch::Library& library, const char* schema, Kernel 
 
 void define_nondifferentiable(torch::Library& library, const char* schema, Kernel kernel) {
   const Operator& op = declare(library, schema, std::move(kernel), {});
-  library.impl(short_name(op.handle.operator_name()).c_str(),
-               torch::dispatch(DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+  implement(library, op, run_untracked, {DispatchKey::Autograd});
 }
 
 Definition Definition::promoting(std::initializer_list<const char*> arguments) const {
@@ -238,6 +254,22 @@ Definition Definition::promoting(std::initializer_list<const char*> arguments) c
     op_.promoted.push_back(position_of(op_.arguments(), name));
     TORCH_CHECK(op_.promoted.back() >= 0, op_.handle.operator_name(), " has no argument ", name);
   }
+  return *this;
+}
+
+Definition Definition::sharing_gradient(const char* argument,
+                                        std::initializer_list<const char*> others) const {
+  // The backward receives them too, and its own backward treats them the same way.
+  for (Operator* op : {&op_, &operators()[op_.backward->id]}) {
+    for (const char* other : others)
+      op->shared_gradients.emplace_back(position_of(op->arguments(), other),
+                                        position_of(op->arguments(), argument));
+  }
+  return *this;
+}
+
+Definition Definition::adding(const char* argument) const {
+  op_.addend = position_of(op_.arguments(), argument);
   return *this;
 }
 

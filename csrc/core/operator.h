@@ -99,6 +99,13 @@ class Definition {
   // Under autocast, these arguments are cast to the widest of their types.
   Definition promoting(std::initializer_list<const char*> arguments) const;
 
+  // These arguments enter only through their sum with `argument`, and so have its gradient.
+  Definition sharing_gradient(const char* argument,
+                              std::initializer_list<const char*> others) const;
+
+  // This argument is just added to the first output, and so has that output's gradient.
+  Definition adding(const char* argument) const;
+
   // Leaves autocast on inside a composite, for the matrix products that it calls.
   Definition following_autocast() const;
 

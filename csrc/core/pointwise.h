@@ -1,14 +1,34 @@
 // Turns an element-wise formula into the maps of its forward pass and its two backward passes.
 //
-// A formula derives from Formula, and has, for any scalar S:
-//   forward(x, p, activated, y)                  inputs x and parameters p to outputs y
-//   backward(x, p, activated, gy, gx, gp)        the gradients of x and p from those of y
-//   activation and argument(x, p)                if it is Activating
+// A formula derives from Formula, and defines these for any scalar S:
+//   TORCHOPS_FORWARD     from the inputs x and the parameters p, the outputs y
+//   TORCHOPS_BACKWARD    from these and the gradients gy, the gradients gx and gp
+//   TORCHOPS_ARGUMENT    if it is activating, what it will pass to `activated`
 #pragma once
 
 #include "core/sweep.h"
 
+#define TORCHOPS_FORWARD                                                \
+  template <class S, class Activation>                                  \
+  TORCHOPS_INLINE void forward(const S* x, [[maybe_unused]] const S* p, \
+                               [[maybe_unused]] const Activation& activated, S* y) const
+#define TORCHOPS_BACKWARD                                                                         \
+  template <class S, class Activation>                                                            \
+  TORCHOPS_INLINE void backward(const S* x, [[maybe_unused]] const S* p,                          \
+                                [[maybe_unused]] const Activation& activated, const S* gy, S* gx, \
+                                [[maybe_unused]] S* gp) const
+#define TORCHOPS_ARGUMENT \
+  template <class S>      \
+  TORCHOPS_INLINE S argument(const S* x, [[maybe_unused]] const S* p) const
+
 namespace torchops {
+
+// A choice that a formula's settings make for all elements.
+template <class S>
+TORCHOPS_INLINE S either(bool first, const S& a, const S& b) {
+  if constexpr (kIsDual<S>) return select(first, a, b);
+  return first ? a : b;
+}
 
 // How many blocks of channels, side by side, each tensor of a list has.
 template <int... Counts>
@@ -40,6 +60,8 @@ struct Formula {
   using Outputs = OutputParts;
   using Parameters = ParameterParts;
   static constexpr bool activating = Activating;
+  // How many of the tensors, from the first, the backward has a gradient for.
+  static constexpr int differentiated = Inputs::tensors + Parameters::tensors;
 };
 
 template <class InputParts, class ParameterParts = Parts<>>
@@ -57,6 +79,7 @@ struct FormulaMap : F {
   static constexpr int outputs = Pass == 0 ? kY : Pass == 1 ? kX : kX + kY;
   static constexpr int sums = Pass == 0 ? 0 : kP;
   static constexpr int order = F::activating ? Pass : kNoActivation;
+  static constexpr bool prepares = false;
 
   static TORCHOPS_INLINE constexpr int input_parts(int n) {
     return n >= kX && n < kX + kY ? F::Outputs::of(n - kX) : F::Inputs::of(n % (kX + kY));
@@ -65,15 +88,13 @@ struct FormulaMap : F {
     return input_parts(Pass == 0 ? kX + n : n);
   }
 
-  template <class R>
-  TORCHOPS_INLINE void operator()(const R* in, const R* p, const Activated<R>& activated, R* out,
-                                  R* terms) const {
+  TORCHOPS_MAP {
     if constexpr (Pass == 0) {
       F::forward(in, p, activated, out);
     } else if constexpr (Pass == 1) {
       F::backward(in, p, activated, in + kX, out, terms);
     } else {
-      Dual<R> x[kX], gx[kX], y[kY], gy[kY], q[slots(kP)], gp[slots(kP)];
+      Dual<R> x[kX], gx[kX] = {}, y[kY], gy[kY], q[slots(kP)], gp[slots(kP)];
       TORCHOPS_UNROLL
       for (int n = 0; n < kX; ++n) x[n] = {in[n], in[kX + kY + n]};
       TORCHOPS_UNROLL

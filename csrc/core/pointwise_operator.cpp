@@ -11,6 +11,16 @@ Composed activate(Activation kind, const Composed& x) {
   return result;
 }
 
+void check_channels(const Checks& check, const Tensor& x,
+                    std::initializer_list<std::pair<const char*, const Tensor&>> parameters) {
+  check.floating("x", x);
+  check.rank("x", x, 2, 5, "[B, C, ...], of at most 5 dimensions");
+  for (const auto& [name, parameter] : parameters) {
+    check.shape(name, parameter, {x.sym_size(1)}, "[C]");
+    check.parameter_dtype(name, parameter, x);
+  }
+}
+
 Activation activation_named(const Checks& check, std::string_view name) {
   const auto same = [](char given, char known) {
     return std::tolower(static_cast<unsigned char>(given)) == known;
@@ -139,7 +149,7 @@ bool PointwiseCall::backward(Sweep& sweep, const c10::IValue* gradients, int64_t
       results.push_back(wants(wanted, i) ? empty(sizes, first().options(), format_) : Tensor());
   }
   const auto before = static_cast<int>(results.size());
-  for (int i = 0; i < tensors; ++i) {
+  for (int i = 0; i < signature_.differentiated; ++i) {
     if (tangents != nullptr)
       check.like("a second gradient", tensor_of(tangents[i]), "its argument", tensors_[i]);
     results.push_back(gradient_for(tensors_[i], wants(wanted, before + i),
@@ -163,8 +173,11 @@ bool PointwiseCall::backward(Sweep& sweep, const c10::IValue* gradients, int64_t
   for (int i = 0; i < outputs; ++i)
     slots.input(held_.dense(tensor_of(gradients[i]), format_), signature_.outputs[i]);
   if (tangents != nullptr)
-    add_operands([&](int i) -> const Tensor& { return tensor_of(tangents[i]); });
-  for (int i = 0; i < inputs; ++i) slots.output(results[before + i], signature_.inputs[i]);
+    add_operands(
+        [&](int i) { return i < signature_.differentiated ? tensor_of(tangents[i]) : Tensor(); });
+  for (int i = 0; i < inputs; ++i)
+    slots.output(i < signature_.differentiated ? results[before + i] : Tensor(),
+                 signature_.inputs[i]);
   for (int i = 0; i < before; ++i) slots.output(results[i], signature_.outputs[i]);
   for (int i = inputs; i < tensors; ++i)
     slots.sum(results[before + i], signature_.parameters[i - inputs]);

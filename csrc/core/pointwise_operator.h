@@ -20,6 +20,10 @@ enum class Channels : uint8_t {
 // The sweep over tensors of `sizes` that are dense in `format`, with no operands yet.
 Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channels, DType dtype);
 
+// Checks that x is [B, C, ...], and that each of the others is absent or has a value per channel.
+void check_channels(const Checks& check, const Tensor& x,
+                    std::initializer_list<std::pair<const char*, const Tensor&>> parameters);
+
 // Refuses a name that is not one of Darknet's, in any letter case.
 Activation activation_named(const Checks& check, std::string_view name);
 
@@ -37,6 +41,7 @@ class PointwiseCall {
   struct Signature {
     const char* name;
     c10::ArrayRef<int> inputs, parameters, outputs;
+    int differentiated;
   };
 
   // `tensors` are the operator's first arguments: its inputs, then its parameters.
@@ -71,14 +76,14 @@ class PointwiseCall {
 
 // The schema starts with the formula's tensors, and `plan` takes all its arguments.
 template <class F, class... Arguments>
-Definition define_pointwise(torch::Library& library, const char* name, const char* schema,
+Definition define_pointwise(torch::Library& library, const char* name, const std::string& schema,
                             Plan<F> (*plan)(Arguments...)) {
   using detail::PointwiseCall;
   constexpr size_t kArity = sizeof...(Arguments);
-  constexpr int kTensors = F::Inputs::tensors + F::Parameters::tensors;
+  constexpr int kTensors = F::differentiated;
   constexpr int kOutputs = F::Outputs::tensors;
   const PointwiseCall::Signature signature{name, F::Inputs::counts, F::Parameters::counts,
-                                           F::Outputs::counts};
+                                           F::Outputs::counts, kTensors};
 
   // A pass receives the tangents, if any, then the outputs' gradients, if any, then the arguments.
   const auto pass = [=](auto number) {
@@ -109,9 +114,9 @@ Definition define_pointwise(torch::Library& library, const char* name, const cha
     planned.formula.forward(parts.data(), parts.data() + F::Inputs::total, activated, outputs);
     return call.join(outputs);
   });
-  const Definition definition =
-      define(library, (std::string(name) + schema).c_str(), pass(Int<0>{}), reference);
-  definition.backward(pass(Int<1>{}), kTensors).double_backward(pass(Int<2>{}));
+  const Definition definition = define(library, (name + schema).c_str(), pass(Int<0>{}), reference);
+  if constexpr (kTensors > 0)
+    definition.backward(pass(Int<1>{}), kTensors).double_backward(pass(Int<2>{}));
   return definition;
 }
 

@@ -2,7 +2,7 @@
 //
 // A Program has Inputs, Parameters and Outputs, as Parts in units of the job's width, `work` such
 // units of scalars for itself, and operator()(team, row). One without parameters says how many
-// `forward_inputs` it has, and whether it reads and writes in `packs`. A team offers each(count,
+// `forward_inputs` it has. A team offers each(count,
 // body), sum(count, sums, body), largest(count, body), sync() and leads().
 #pragma once
 
@@ -58,6 +58,7 @@ struct Row {
   T* outputs[RowJob::kMost];
   R* sums[RowJob::kMost];  // this team's own
   S* work;
+  int head = 0;  // elements before the first aligned pack
 
   template <class Source>
   static TORCHOPS_INLINE S or_zero(const Source& source, int i) {
@@ -68,37 +69,67 @@ struct Row {
     if (Complete || outputs[output] != nullptr) put(outputs[output][i], leading(x));
   }
 
-  // Calls body(v, elements...) for pack i of the sources.
-  template <class Body, class... Sources>
-  static TORCHOPS_INLINE void visit_pack(int i, const Body& body, const Sources&... sources) {
-    if constexpr (V == 1) {
+  // Calls body(v, elements...) for the pack at element i.
+  template <int Size, class Index, class Body, class... Sources>
+  static TORCHOPS_INLINE void visit(Index i, const Body& body, const Sources&... sources) {
+    if constexpr (Size == 1) {
       body(0, sources[i]...);
     } else {
-      const auto visit = [&](const auto&... packs) {
+      const auto each = [&](const auto&... packs) {
         TORCHOPS_UNROLL
-        for (int v = 0; v < V; ++v) body(v, packs.at[v]...);
+        for (int v = 0; v < Size; ++v) body(v, packs.at[v]...);
       };
       const auto load = [&](const auto& source) {
-        Pack<S, V> loaded;
-        source.load(i * V, loaded.at);
+        Pack<S, Size> loaded;
+        source.load(i, loaded.at);
         return loaded;
       };
-      visit(load(sources)...);
+      each(load(sources)...);
+    }
+  }
+
+  // Calls body(Int<size>, first element) for the whole packs, and the single elements around them.
+  template <class Team, class Body>
+  TORCHOPS_INLINE void each_piece(const Team& team, int count, const Body& body) const {
+    const int packs = V == 1 ? count : (count - head) / V;
+    team.each(packs, [&](auto i) { body(Int<V>{}, V == 1 ? i : head + i * V); });
+    if constexpr (V > 1) {
+      TORCHOPS_ROLLED
+      for (int i = team.rank; i < count - packs * V; i += team.size)
+        body(Int<1>{}, i < head ? i : i + packs * V);
     }
   }
 
   // Σ term(elements...) over the first `count` elements of the sources.
   template <class Team, class Term, class... Sources>
-  static TORCHOPS_INLINE S sum(const Team& team, int count, const Term& term,
-                               const Sources&... sources) {
+  TORCHOPS_INLINE S sum(const Team& team, int count, const Term& term,
+                        const Sources&... sources) const {
     S total[1] = {};
-    team.sum(count / V, total, [&](int i, S(&terms)[1]) {
-      visit_pack(
-          i,
-          [&](int v, const auto&... x) { terms[0] = v == 0 ? term(x...) : terms[0] + term(x...); },
-          sources...);
-    });
+    if constexpr (V == 1) {
+      team.sum(count, total, [&](auto i, S(&terms)[1]) { terms[0] = term(sources[i]...); });
+    } else {
+      each_piece(team, count, [&](auto size, int i) {
+        visit<size>(i, [&](int /*v*/, const auto&... x) { total[0] += term(x...); }, sources...);
+      });
+      team.combine(total, [](const S& a, const S& b) { return a + b; });
+    }
     return total[0];
+  }
+
+  // The largest element, NaN aside.
+  template <class Team, class Source>
+  TORCHOPS_INLINE R largest(const Team& team, const Source& source) const {
+    if constexpr (V == 1) {
+      return team.template largest<R>(width, [&](auto i) { return primal(source[i]); });
+    } else {
+      R best[1] = {-infinity<R>()};
+      each_piece(team, width, [&](auto size, int i) {
+        visit<size>(
+            i, [&](int /*v*/, const S& x) { best[0] = std::fmax(best[0], primal(x)); }, source);
+      });
+      team.combine(best, [](R a, R b) { return std::fmax(a, b); });
+      return best[0];
+    }
   }
 
   // Writes value(elements...) to an output of the row's width.
@@ -107,13 +138,13 @@ struct Row {
                            const Sources&... sources) const {
     T* target = outputs[output];
     if (target == nullptr) return;
-    team.each(width / V, [&](int i) {
-      S results[V];
-      visit_pack(i, [&](int v, const auto&... x) { results[v] = value(x...); }, sources...);
-      if constexpr (V == 1) {
+    each_piece(team, width, [&](auto size, auto i) {
+      S results[size];
+      visit<size>(i, [&](int v, const auto&... x) { results[v] = value(x...); }, sources...);
+      if constexpr (size == 1) {
         put(target[i], leading(results[0]));
       } else {
-        store(target + i * V, results);
+        store(target + i, results);
       }
     });
   }

@@ -68,8 +68,14 @@ struct GpuTeam {
 
 namespace detail {
 
+template <class T, int Pass>
+constexpr int kPackOf = sizeof(T) == 8 ? 1
+                        : Pass == 2    ? 4
+                                       : kPackSize<T>;
+
 template <class Program, class AnyRow>
 __device__ __forceinline__ void point_outputs(const RowJob& job, AnyRow& row, bool active) {
+  row.head = min(static_cast<int>(-row.index * job.width & (AnyRow::pack - 1)), job.width);
   TORCHOPS_UNROLL
   for (int n = 0; n < Program::Outputs::tensors; ++n) {
     auto* data = static_cast<std::remove_reference_t<decltype(row.outputs[n])>>(job.outputs[n]);
@@ -115,7 +121,7 @@ template <class Program, int Pass, class T, class P>
 __global__ void __launch_bounds__(kMostRowThreads)
     rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, void* work,
                 RealOf<T>* sums) {
-  using AnyRow = Row<Pass, T, P, 1, false>;
+  using AnyRow = Row<Pass, T, P, Program::Parameters::tensors == 0 ? kPackOf<T, Pass> : 1, false>;
   using S = typename AnyRow::S;
   const RowJob& job = call.job;
   const GpuTeam team{static_cast<int>(blockDim.x), static_cast<int>(threadIdx.x)};
@@ -133,7 +139,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
     row.sums[n] = sums;
     sums += Program::Parameters::count(n) * job.width;
   }
-  for (; row.index < job.rows; row.index += gridDim.x) {
+  for (; job.rows > row.index; row.index += gridDim.x) {
     TORCHOPS_UNROLL
     for (int n = 0; n < Program::Inputs::tensors; ++n) {
       const Reader<S, T> input(job.inputs[n]);
@@ -181,9 +187,8 @@ bool try_staged_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
   const int threads = team > kWarp ? team : kSmallBlock;
   const int64_t span = span_bytes(threads / team * row_bytes);
   if (operands * span + 1024 > gpu.shared_bytes) return false;
-  constexpr int V = sizeof(T) == 8 ? 1 : Pass == 2 ? 4 : kPackSize<T>;
-  const auto kernel = job.width % V == 0 && Program::packs ? staged_rows_kernel < Program, Pass, T,
-             Program::packs ? V : 1 > : staged_rows_kernel<Program, Pass, T, 1>;
+  constexpr int V = kPackOf<T, Pass>;
+  const auto kernel = staged_rows_kernel<Program, Pass, T, V>;
   launch(gpu, kernel,
          {ceil_div(job.rows, threads / team), static_cast<unsigned>(threads),
           static_cast<size_t>(operands * span)},

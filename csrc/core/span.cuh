@@ -72,4 +72,37 @@ __device__ __forceinline__ void store_span(const char* buffer, void* base, int64
   }
 }
 
+// For kernels whose blocks pass through a tensor in order: asks for a later block's share to be
+// brought into L2, so that short-lived threads do not wait on memory.
+struct Lookahead {
+  const char* data = nullptr;
+  int64_t bytes = 0;
+  unsigned block_bytes = 0;
+
+  Lookahead() = default;
+  Lookahead(const Gpu& gpu, const void* tensor, int64_t size, int64_t blocks) {
+    constexpr int64_t kMostBlockBytes = 1 << 17;
+    if (!gpu.hopper || size / blocks > kMostBlockBytes) return;
+    data = static_cast<const char*>(tensor);
+    bytes = size / kPackBytes * kPackBytes;
+    block_bytes = round_up(ceil_div(size, blocks), kPackBytes);
+    // Just past the blocks that are running.
+    distance = std::min<int64_t>(16 * gpu.multiprocessors, ceil_div(kReach, block_bytes));
+  }
+
+  __device__ __forceinline__ void fetch() const {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x != 0) return;
+    const int64_t first = (blockIdx.x + int64_t{distance}) * block_bytes;
+    if (first >= bytes) return;
+    const auto count = static_cast<unsigned>(min(bytes - first, int64_t{block_bytes}));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data + first), "r"(count));
+#endif
+  }
+
+ private:
+  static constexpr int64_t kReach = 8 << 20;
+  int distance = 0;
+};
+
 }  // namespace torchops

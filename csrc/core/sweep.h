@@ -5,14 +5,21 @@
 // rows of inner = 1. Each group has its own parameters and sums.
 //
 // A Map says what happens to one element. It has the counts of SweepCounts, and
-//   operator()(in, parameters, activated, out, terms)   terms are added to the channel's sums
-//   finish(sweep, channel, sums)                        if it has sums
-//   activation and argument(in, parameters)             if it has an activation
+//   TORCHOPS_MAP                                        in and p to out, and terms to add to the
+//   channel's sums finish(sweep, channel, sums)                        if it has sums activation
+//   and argument(in, parameters)             if it has an activation prepare(p) if it `prepares`
+//   its parameters once
 #pragma once
 
 #include "core/access.h"
 #include "core/activation.h"
 #include "core/device.h"
+
+#define TORCHOPS_MAP                                                              \
+  template <class R>                                                              \
+  TORCHOPS_INLINE void operator()(const R* in, [[maybe_unused]] const R* p,       \
+                                  [[maybe_unused]] const Activated<R>& activated, \
+                                  [[maybe_unused]] R* out, [[maybe_unused]] R* terms) const
 
 namespace torchops {
 
@@ -23,6 +30,8 @@ template <int Inputs, int Parameters, int Outputs, int Sums, int Order = kNoActi
 struct SweepCounts {
   static constexpr int inputs = Inputs, parameters = Parameters, outputs = Outputs, sums = Sums,
                        order = Order;
+
+  static constexpr bool prepares = false;
 
   // An operand may be one of several blocks of columns that lie side by side in a tensor's rows.
   static TORCHOPS_INLINE constexpr int input_parts(int /*input*/) { return 1; }

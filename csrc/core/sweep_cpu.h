@@ -88,6 +88,7 @@ void sweep_run(const Map& shared_map, SweepTask<R>& task, int64_t count) {
         R p[slots(Map::parameters)];
         inputs.read(i, x);
         parameters.read(i, p);
+        if constexpr (Map::prepares) map.prepare(p);
         visit(map, i, x, p, derivatives, outputs, sums);
       }
     });
@@ -102,7 +103,7 @@ void sweep_run(const Map& shared_map, SweepTask<R>& task, int64_t count) {
           const auto& outputs, const auto& sums) {
     Activated<R> activated{};
     derivatives.read(i, activated.derivatives);
-    R y[slots(Map::outputs)];
+    R y[slots(Map::outputs)] = {};
     R terms[slots(Map::sums)];
     map(x, p, activated, y, terms);
     TORCHOPS_UNROLL

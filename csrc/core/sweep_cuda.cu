@@ -25,16 +25,18 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
   const bool small = shape.summing && sweep.inner == 1 && sweep.rows <= 512 &&
                      sweep.rows * sweep.columns() <= kSmall;
   // Tall blocks leave fewer partial sums, and wide ones are all that few rows can fill.
-  const int narrowest = small                               ? 8
-                        : !shape.summing || sweep.inner > 1 ? kSweepThreads
-                        : shape.pack == 1                   ? 128
-                                                            : 64;
+  const int narrowest = small                                                 ? 8
+                        : !shape.summing || sweep.inner > 1 || shape.pack < 4 ? kSweepThreads
+                                                                              : 64;
   const int widest =
       std::max(narrowest, kSweepThreads / power_of_two_for(sweep.rows, kSweepThreads));
   const int across = static_cast<int>(
       packs <= widest ? packs
                       : round_up(ceil_div(packs, ceil_div(packs, widest)), std::min(widest, 16)));
-  const int down = static_cast<int>(std::min<int64_t>(kSweepThreads / across, sweep.rows));
+  constexpr int64_t kMostBlockElements = 1 << 28;
+  const int64_t most_rows =
+      std::clamp<int64_t>(kMostBlockElements / sweep.columns(), 1, sweep.rows);
+  const int down = static_cast<int>(std::min<int64_t>(kSweepThreads / across, most_rows));
   const int64_t others = sweep.groups * ceil_div(packs, across);
   const int64_t step = int64_t{down} * shape.rows_ahead;
   const int64_t steps = ceil_div(sweep.rows, step);
@@ -43,8 +45,9 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
     block_steps = steps;
   } else if (shape.summing) {
     // Blocks fill the GPU exactly once, or else often enough that a last partial wave is cheap.
-    const int64_t splits = others * 8 <= shape.resident ? shape.resident / others
-                                                        : ceil_div(4 * shape.resident, others);
+    const int64_t splits = others * 8 <= shape.resident && shape.pack >= 4
+                               ? shape.resident / others
+                               : ceil_div(4 * shape.resident, others);
     block_steps =
         std::clamp(ceil_div(steps, splits), std::min<int64_t>(ceil_div(8, shape.rows_ahead), steps),
                    kMostSumRows / shape.rows_ahead);
@@ -52,14 +55,15 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
     block_steps = std::clamp<int64_t>(steps * others / (8 * shape.resident), 1,
                                       ceil_div(8, shape.rows_ahead));
   }
-  const PartialSums partials(sweep, int64_t{across} * shape.pack, ceil_div(steps, block_steps));
+  const int64_t block_rows = std::min(block_steps * step, most_rows);
+  const PartialSums partials(sweep, int64_t{across} * shape.pack, ceil_div(sweep.rows, block_rows));
   const bool finishes =
       partials.splits == 1 && (partials.tiles == 1 || partials.tile_columns % sweep.inner == 0);
   return {across,
           down,
           sweep.columns(),
           sweep.columns(),
-          static_cast<int>(block_steps * step),
+          static_cast<int>(block_rows),
           finishes,
           Divisor(across),
           Divisor(partials.tiles),

@@ -28,7 +28,7 @@ constexpr int kSweepPack = sizeof(T) == 8                                  ? 1
                                                                            : kPackSize<T>;
 
 template <class Map, class T, int V>
-constexpr int kRowsAhead = std::clamp<int>((V == 1 ? 48 : 72) / (Map::inputs * V * sizeof(T)), 1,
+constexpr int kRowsAhead = std::clamp<int>((V == 1 ? 56 : 72) / (Map::inputs * V * sizeof(T)), 1,
                                            V == 1 && Map::inputs < 3 ? 8 : 4);
 
 template <int Order, class R>
@@ -167,7 +167,13 @@ __global__ void __launch_bounds__(kSweepThreads)
   R sums[V][slots(Map::sums)] = {};
   if (Map::sums > 0) let_next_kernel_start();
   if (y < tiling.down && column < tiling.columns) {
+    // The block's corner is uniform, and positions within a block fit 32 bits.
     const int64_t origin = (group * sweep.rows + first_row) * tiling.columns;
+    const auto address = [&](auto* data, int parts, int row) {
+      const auto pitch = static_cast<unsigned>(tiling.columns) * parts;
+      return shifted(data + (origin * parts + tile * tiling.partials.tile_columns),
+                     row * pitch + x * V);
+    };
     R parameters[V][slots(Map::parameters)];
     Pack<T, V> packs[kAhead][Map::inputs] = {};
     const auto load = [&](int row) {
@@ -177,14 +183,18 @@ __global__ void __launch_bounds__(kSweepThreads)
         if (data == nullptr) continue;
         TORCHOPS_UNROLL
         for (int u = 0; u < kAhead; ++u) {
-          const int64_t start = origin + min(row + u * tiling.down, rows - 1) * tiling.columns;
-          packs[u][n] = load_pack<V>(data + (start * Map::input_parts(n) + column));
+          packs[u][n] = load_pack<V>(
+              address(data, Map::input_parts(n), min(row + u * tiling.down, rows - 1)));
         }
       }
     };
     if (y < rows) load(y);
     if constexpr (Map::parameters > 0)
       load_parameters<T, Map::parameters>(sweep, tiling, group, column, parameters);
+    if constexpr (Map::prepares) {
+      TORCHOPS_UNROLL
+      for (int v = 0; v < V; ++v) job.map.prepare(parameters[v]);
+    }
 #pragma unroll 1
     for (int row = y; row < rows;) {
       TORCHOPS_UNROLL
@@ -203,7 +213,7 @@ __global__ void __launch_bounds__(kSweepThreads)
         R out[slots(Map::outputs)][V];
         TORCHOPS_UNROLL
         for (int v = 0; v < V; ++v) {
-          R results[slots(Map::outputs)];
+          R results[slots(Map::outputs)] = {};
           R terms[slots(Map::sums)];
           job.map(in[v], parameters[v], activated[v], results, terms);
           TORCHOPS_UNROLL
@@ -214,8 +224,7 @@ __global__ void __launch_bounds__(kSweepThreads)
         TORCHOPS_UNROLL
         for (int n = 0; n < Map::outputs; ++n) {
           T* data = static_cast<T*>(sweep.outputs[n].data);
-          if (data != nullptr)
-            store(data + ((origin + row * tiling.columns) * Map::output_parts(n) + column), out[n]);
+          if (data != nullptr) store(address(data, Map::output_parts(n), row), out[n]);
         }
       }
       if (row < rows) load(row);
@@ -342,7 +351,12 @@ void run(const Gpu& gpu, const MapSweep<Map>& job) {
       flat ? detail::launch_flat<Map, T, pack>(gpu, job)
            : detail::launch_sweep<Map, T, pack>(gpu, job, sweep.columns());
     };
-    whole_packs&& detail::allows_packs(sweep, V) ? go(Int<V>{}) : go(Int<1>{});
+    if (whole_packs && detail::allows_packs(sweep, V)) return go(Int<V>{});
+    // The width of gates is often only even.
+    if constexpr (V > 2 && Map::input_parts(1) > 1) {
+      if (sweep.columns() % 2 == 0 && detail::allows_packs(sweep, 2)) return go(Int<2>{});
+    }
+    go(Int<1>{});
   });
 }
 

@@ -1,6 +1,7 @@
 // From tensors to the pointers that kernels take, and on to the kernel for their device.
 #pragma once
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 
 #include "core/access.h"
@@ -53,6 +54,27 @@ class Inputs {
 
  private:
   c10::SmallVector<Tensor, 16> held_;
+};
+
+// A tensor that a kernel changes, through a dense copy if need be.
+class UpdatedInPlace {
+ public:
+  explicit UpdatedInPlace(const Tensor& tensor,
+                          at::MemoryFormat format = at::MemoryFormat::Contiguous)
+      : tensor_(tensor), dense_(tensor.contiguous(format)) {
+    at::assert_no_internal_overlap(tensor);
+  }
+
+  const Tensor& dense() const { return dense_; }
+
+  void commit() const {
+    if (!dense_.is_same(tensor_)) tensor_.copy_(dense_);
+    // Autograd must know, in case it saved the old values.
+    if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
+  }
+
+ private:
+  Tensor tensor_, dense_;
 };
 
 inline Tensor empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options,

@@ -100,24 +100,22 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   };
   define_pointwise(
       library, "lstm_gates",
-      returning("(Tensor cell, Tensor gates, Tensor? bias=None, float forget_bias=1.0)").c_str(),
+      returning("(Tensor cell, Tensor gates, Tensor? bias=None, float forget_bias=1.0)"),
       plan_gates)
       .promoting({"cell", "gates"});
   define_pointwise(
       library, "lstm_gates4",
-      returning("(Tensor cell, Tensor i, Tensor u, Tensor f, Tensor o, float forget_bias=1.0)")
-          .c_str(),
+      returning("(Tensor cell, Tensor i, Tensor u, Tensor f, Tensor o, float forget_bias=1.0)"),
       plan_gates4)
       .promoting({"cell", "i", "u", "f", "o"});
   define_pointwise(
       library, "_lstm_cell_gates",
-      returning("(Tensor cell, Tensor gates, Tensor? bias, float forget_bias, bool image)").c_str(),
+      returning("(Tensor cell, Tensor gates, Tensor? bias, float forget_bias, bool image)"),
       plan_cell_gates)
       .promoting({"cell", "gates"});
   define_pointwise(
       library, "_conv_lstm_gates",
-      returning("(Tensor cell, Tensor gates, Tensor? bias, Tensor peephole, float forget_bias)")
-          .c_str(),
+      returning("(Tensor cell, Tensor gates, Tensor? bias, Tensor peephole, float forget_bias)"),
       plan_peephole_gates);
   define_composite(library,
                    returning("conv_lstm_gates(Tensor cell, Tensor gates, Tensor? bias=None, "

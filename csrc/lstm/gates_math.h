@@ -16,12 +16,6 @@ struct Gates : Formula<Inputs, Parts<1, 1>, Parameters> {
   bool forget_first;  // PyTorch's order i, f, u, o; otherwise i, u, f, o
 
   template <class S>
-  static TORCHOPS_INLINE S either(bool first, const S& a, const S& b) {
-    if constexpr (kIsDual<S>) return select(first, a, b);
-    return first ? a : b;
-  }
-
-  template <class S>
   static TORCHOPS_INLINE S gate(const S* x, const S* p, int n) {
     if constexpr (kBiased) return x[1 + n] + p[n];
     return x[1 + n];
@@ -42,15 +36,12 @@ struct Gates : Formula<Inputs, Parts<1, 1>, Parameters> {
         peeping(either(forget_first, second, third) + constant<S>(forget_bias), p, 1, x[0]));
   }
 
-  template <class S, class Activated>
-  TORCHOPS_INLINE void forward(const S* x, const S* p, const Activated& /*activated*/, S* y) const {
+  TORCHOPS_FORWARD {
     y[0] = update_of(x, p).next_cell(x[0]);
     y[1] = CellOutput<S>::from(peeping(gate(x, p, 3), p, 2, y[0]), y[0]).next_hidden();
   }
 
-  template <class S, class Activated>
-  TORCHOPS_INLINE void backward(const S* x, const S* p, const Activated& /*activated*/, const S* gy,
-                                S* gx, S* gp) const {
+  TORCHOPS_BACKWARD {
     const CellUpdate<S> update = update_of(x, p);
     const S next_cell = update.next_cell(x[0]);
     const auto output = CellOutput<S>::from(peeping(gate(x, p, 3), p, 2, next_cell), next_cell);
@@ -82,9 +73,7 @@ struct MoveQuarters : SweepCounts<4, 0, 4, 0> {
   static TORCHOPS_INLINE constexpr int input_parts(int /*input*/) { return Splitting ? 4 : 1; }
   static TORCHOPS_INLINE constexpr int output_parts(int /*output*/) { return Splitting ? 1 : 4; }
 
-  template <class R>
-  TORCHOPS_INLINE void operator()(const R* in, const R* /*p*/, const Activated<R>& /*activated*/,
-                                  R* out, R* /*terms*/) const {
+  TORCHOPS_MAP {
     TORCHOPS_UNROLL
     for (int n = 0; n < 4; ++n) out[n] = in[n];
   }

@@ -12,7 +12,6 @@ struct SparseRelu {
   using Outputs = Parts<1, 1>;
   using Parameters = Parts<>;
   static constexpr int work = 0, forward_inputs = 1;
-  static constexpr bool packs = true;
 
   Input alpha;  // one real, or null for `constant_alpha`
   double constant_alpha;

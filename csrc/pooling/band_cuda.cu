@@ -10,7 +10,7 @@ namespace torchops {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBandCells = 8192;
+constexpr int kBandCells = 7168;
 constexpr int kMostBandCells = 14336;
 constexpr int kMostClasses = 32;
 
@@ -48,10 +48,12 @@ Bands bands_for(const Pool& pool) {
   bands.output_unit = grid.output_plane / axis.output;
   const int fitting = std::max(kBandCells / bands.input_unit,
                                std::min(2 * axis.stride, kMostBandCells / bands.input_unit));
-  bands.count = grid.input_plane <= kMostBandCells ? 1 : ceil_div(axis.input, std::max(fitting, 1));
+  bands.count = ceil_div(axis.input, std::max(fitting, 1));
   bands.length = ceil_div(axis.input, bands.count);
-  bands.planes = std::clamp<int64_t>(kBandCells / std::max(grid.input_plane, grid.output_plane), 1,
-                                     pool.outer);
+  bands.planes = bands.count > 1 ? 1
+                                 : std::clamp<int64_t>(
+                                       kBandCells / std::max(grid.input_plane, grid.output_plane),
+                                       1, pool.outer);
   bands.most_windows =
       bands.count == 1
           ? axis.output
@@ -108,7 +110,8 @@ __global__ void __launch_bounds__(kThreads)
   const int start = bands.by_count.split(plane) * bands.length;
   plane *= bands.planes;
   const int planes = min(bands.planes, static_cast<int>(args.outer) - plane);
-  const int length = max(min(bands.length, axis.input - start), 0);
+  const int length = min(bands.length, axis.input - start);
+  if (length <= 0) return;
   const int first_window =
       bands.by_stride.quotient(max(start + axis.padding - axis.extent() + axis.stride, 0));
   const int windows =
@@ -165,17 +168,28 @@ __global__ void __launch_bounds__(kThreads)
           const auto add = [&, value = widen(values[window])](unsigned cell) {
             if (cell < cells) sums[cell] += value;
           };
+          const int corner = rest * grid.input_plane + z * deep.cell_step + y * down.cell_step +
+                             x * across.cell_step + c;
+          add(corner + distances[offsets[window]]);
           if constexpr (AllTies) {
-            const int origin = rest * grid.input_plane + c;
-            for_each_tie(
-                grid, shifted(static_cast<const T*>(args.input), plane * grid.input_plane + origin),
-                z + (bands.axis == 0 ? first_window : 0), y + (bands.axis == 1 ? first_window : 0),
-                x + (bands.axis == 2 ? first_window : 0),
-                widen(static_cast<const T*>(args.output)[first_output + window]), offsets[window],
-                [&](int cell) { add(origin + cell - start * bands.input_unit); });
-          } else {
-            add(rest * grid.input_plane + z * deep.cell_step + y * down.cell_step +
-                x * across.cell_step + c + distances[offsets[window]]);
+            // Ties are rare, so they are first looked for without regard to the padding.
+            const T* input = shifted(static_cast<const T*>(args.input), first_cell);
+            const float maximum = widen(static_cast<const T*>(args.output)[first_output + window]);
+            const int chosen = corner + distances[offsets[window]];
+            bool tied = false;
+#pragma unroll 9
+            for (int cell = 0; cell < args.cells(); ++cell) {
+              const unsigned at = corner + distances[cell];
+              tied |= (widen(*shifted(input, min(at, cells - 1))) == maximum) & (at != chosen) &
+                      (at < cells);
+            }
+            if (!tied) continue;
+            const int origin = rest * grid.input_plane + c - start * bands.input_unit;
+            for_each_tie(grid, input + origin, z + (bands.axis == 0 ? first_window : 0),
+                         y + (bands.axis == 1 ? first_window : 0),
+                         x + (bands.axis == 2 ? first_window : 0), maximum, -1, [&](int cell) {
+                           if (origin + cell != chosen) add(origin + cell);
+                         });
           }
         }
         __syncthreads();

@@ -190,9 +190,10 @@ __device__ __forceinline__ void reduce_any_slice(const Strips<Index>& grid, cons
 
 template <class T, int V, class Window, class Index, class Offset>
 __global__ void __launch_bounds__(kStripThreads)
-    pool_forward_kernel(Strips<Index> grid, const T* __restrict__ input, T* __restrict__ output,
-                        Offset* __restrict__ offsets) {
+    pool_forward_kernel(Strips<Index> grid, Lookahead ahead, const T* __restrict__ input,
+                        T* __restrict__ output, Offset* __restrict__ offsets) {
   constexpr int kRows = strip_rows<V, Window>();
+  ahead.fetch();
   Strip<Index> at;
   if (!grid.template locate<V>(at)) return;
   const auto reduce = [&](int tap, Maxima<T, V>(&result)[kRows]) {
@@ -243,7 +244,15 @@ void run(const Gpu& gpu, const PoolForward& args) {
         const Strips<Index> grid(args, pack, args.depth.output,
                                  ceil_div(args.height.output, strip_rows<pack, Window>()),
                                  args.width.output);
-        launch(gpu, pool_forward_kernel<T, pack, Window, Index, Offset>, grid.grid(), grid,
+        // Threads that read little memory for their work gain from a prefetch; the others lose.
+        const bool starved =
+            pack == 1 &&
+            (sizeof(T) == 2 || args.depth.kernel > args.depth.stride || args.width.stride == 1);
+        const Lookahead ahead =
+            starved ? Lookahead(gpu, args.input, args.outer * args.input_plane() * sizeof(T),
+                                grid.grid().blocks)
+                    : Lookahead();
+        launch(gpu, pool_forward_kernel<T, pack, Window, Index, Offset>, grid.grid(), grid, ahead,
                static_cast<const T*>(args.input), static_cast<T*>(args.output),
                static_cast<Offset*>(args.offsets));
       });

@@ -3,7 +3,7 @@
 // indices is shared by the strip.
 #pragma once
 
-#include "core/cuda.cuh"
+#include "core/span.cuh"
 #include "pooling/pool.h"
 
 namespace torchops {
@@ -32,24 +32,6 @@ struct FixedWindow {
 };
 
 struct AnyWindow {};
-
-template <class Index>
-struct DivisorOf : Divisor {
-  using Divisor::Divisor;
-};
-
-template <>
-struct DivisorOf<int64_t> {
-  int64_t divisor;
-
-  explicit DivisorOf(int64_t value) : divisor(value) {}
-  __device__ __forceinline__ int64_t quotient(int64_t n) const { return n / divisor; }
-  __device__ __forceinline__ int64_t split(int64_t& n) const {
-    const int64_t rest = n % divisor;
-    n /= divisor;
-    return rest;
-  }
-};
 
 template <class Index>
 struct Strip {

@@ -1,0 +1,214 @@
+// Batch norm with an activation, and channel moments, as maps of the element-wise kernel.
+//
+// With x̂ = (x − mean)·r, r = 1/√(variance + eps), z = weight·x̂ + bias and dz = grad·act'(z):
+//   grad_bias = Σ dz      grad_weight = Σ dz·x̂      grad_x = weight·r·(dz − mean(dz) −
+//   x̂·mean(dz·x̂))
+#pragma once
+
+#include "core/sweep.h"
+
+namespace torchops {
+
+// A typical value of each channel: the median of five of its elements. Sums taken from there lose
+// nothing to a large mean, and unlike the first element it is not moved by an outlier.
+struct ChannelCentres {
+  Sweep sweep;  // the first input is x
+  void* centres;
+
+  TORCHOPS_INLINE void operator()(int64_t channel) const {
+    constexpr int kSamples = 5;
+    const int64_t count = sweep.rows * sweep.inner;
+    double samples[kSamples];
+    TORCHOPS_UNROLL
+    for (int n = 0; n < kSamples; ++n) {
+      // The golden ratio keeps the samples out of step with rows and images.
+      const double turn = 0.381966011 * (n + 1);
+      const auto i =
+          static_cast<int64_t>((turn - static_cast<int>(turn)) * static_cast<double>(count));
+      const int64_t row = i / sweep.inner;
+      samples[n] = load_as<double>(sweep.inputs[0].data, sweep.dtype,
+                                   (row * (sweep.channels - 1) + channel) * sweep.inner + i);
+    }
+    TORCHOPS_UNROLL
+    for (int n = 0; n < 3 * (kSamples - 1); ++n) {
+      const int i = n % (kSamples - 1);
+      const double low = lesser(samples[i], samples[i + 1]);
+      samples[i + 1] = greater(samples[i], samples[i + 1]);
+      samples[i] = low;
+    }
+    store_as(centres, sweep.dtype == DType::float64 ? DType::float64 : DType::float32, channel,
+             is_finite(samples[2]) ? samples[2] : 0);
+  }
+};
+
+void run(Cpu, const ChannelCentres& job);
+void run(const Gpu& gpu, const ChannelCentres& job);
+
+// From x and its centres to the mean and the variance.
+struct Moments : SweepCounts<1, 1, 0, 2> {
+  double count, divisor;
+
+  TORCHOPS_MAP {
+    terms[0] = in[0] - p[0];
+    terms[1] = terms[0] * terms[0];
+  }
+
+  template <class R>
+  TORCHOPS_INLINE void finish(const Sweep& sweep, int64_t channel, const R (&sums)[2]) const {
+    const double offset = sums[0] / count;
+    const R results[] = {
+        static_cast<R>(static_cast<const R*>(sweep.parameters[0].data)[channel] + offset),
+        static_cast<R>(greater(sums[1] - sums[0] * offset, 0.0) / divisor)};
+    sweep.store_sums(channel, results);
+  }
+};
+
+// From x, its tangent and its mean to the tangents of the mean and the variance.
+struct MomentTangents : SweepCounts<2, 1, 0, 2> {
+  double count, divisor;
+
+  TORCHOPS_MAP {
+    terms[0] = in[1];
+    terms[1] = in[1] * (in[0] - p[0]);
+  }
+
+  template <class R>
+  TORCHOPS_INLINE void finish(const Sweep& sweep, int64_t channel, const R (&sums)[2]) const {
+    const R results[] = {static_cast<R>(sums[0] / count), static_cast<R>(2 * sums[1] / divisor)};
+    sweep.store_sums(channel, results);
+  }
+};
+
+// From x, its mean, and the gradients of the mean and the variance, to the gradient of x.
+struct MomentsBackward : SweepCounts<1, 3, 1, 0> {
+  double mean_share, variance_share;
+
+  TORCHOPS_MAP {
+    out[0] = p[1] * constant<R>(mean_share) + p[2] * constant<R>(variance_share) * (in[0] - p[0]);
+  }
+};
+
+// Moves the running mean and variance, its inputs and outputs, towards its parameters.
+struct RunningUpdate : SweepCounts<2, 2, 2, 0> {
+  const void* momentum;  // a real on the device, or null for the constant
+  double constant_momentum, unbias;
+
+  TORCHOPS_MAP {
+    const R rate =
+        momentum != nullptr ? *static_cast<const R*>(momentum) : constant<R>(constant_momentum);
+    out[0] = (1 - rate) * in[0] + rate * p[0];
+    out[1] = (1 - rate) * in[1] + rate * (p[1] * constant<R>(unbias));
+  }
+};
+
+struct NormSettings {
+  Activation activation;
+  double eps;
+  double absent_weight;  // added to the weight, which reads as zero if it is absent
+  double share;          // one over the values in a channel
+};
+
+// The parameters that every map of batch norm starts with. The tangents of all `Count` follow them.
+enum NormParameter : uint8_t { kMean, kVariance, kWeight, kBias, kGradBias, kGradWeight };
+
+template <bool IsDual, int Count>
+struct Normalising : NormSettings {
+  static constexpr bool prepares = true;
+  template <class R>
+  using Scalar = std::conditional_t<IsDual, Dual<R>, R>;
+
+  template <class R>
+  static TORCHOPS_INLINE Scalar<R> get(const R* p, int n) {
+    return make_scalar<Scalar<R>>(p[n], p[IsDual ? Count + n : n]);
+  }
+
+  // Replaces the variance by r.
+  template <class R>
+  TORCHOPS_INLINE void prepare(R* p) const {
+    const Scalar<R> inverse = reciprocal(sqrt(get(p, kVariance) + constant<R>(eps)));
+    p[kVariance] = primal(inverse);
+    if (IsDual) p[IsDual ? Count + kVariance : 0] = leading(inverse);
+    p[kWeight] += constant<R>(absent_weight);
+  }
+
+  template <class R>
+  TORCHOPS_INLINE R argument(const R* in, const R* p) const {
+    return (in[0] - p[kMean]) * p[kVariance] * p[kWeight] + p[kBias];
+  }
+
+  template <class R>
+  struct Element {
+    Scalar<R> normalised, z, grad_z, scale;
+  };
+
+  // The inputs are x, the output's gradient, and the tangent of x.
+  template <class R>
+  static TORCHOPS_INLINE Element<R> element(const R* in, const R* p,
+                                            const Activated<R>& activated) {
+    const Scalar<R> normalised =
+        (make_scalar<Scalar<R>>(in[0], in[IsDual ? 2 : 0]) - get(p, kMean)) * get(p, kVariance);
+    const Scalar<R> z = normalised * get(p, kWeight) + get(p, kBias);
+    return {normalised, z, activated.slope(z) * in[1], get(p, kWeight) * get(p, kVariance)};
+  }
+};
+
+// From x and the residual to the output.
+struct NormForward : SweepCounts<2, 4, 1, 0, 0>, Normalising<false, 4> {
+  using Normalising::prepares;
+
+  TORCHOPS_MAP { out[0] = activated.derivatives[0] + in[1]; }
+};
+
+// Sums the gradients of the bias and the weight, and then their tangents. Its outputs are grad_x
+// as it is for fixed statistics, and the output's tangent.
+template <bool IsDual>
+struct NormSums : SweepCounts<2 + IsDual, 4 << IsDual, 1 + IsDual, 2 << IsDual, 1 + IsDual>,
+                  Normalising<IsDual, 4> {
+  using Normalising<IsDual, 4>::prepares;
+
+  TORCHOPS_MAP {
+    const auto element = this->element(in, p, activated);
+    const auto weighted = element.grad_z * element.normalised;
+    terms[0] = primal(element.grad_z);
+    terms[1] = primal(weighted);
+    out[0] = leading(element.grad_z * element.scale);
+    if constexpr (IsDual) {
+      terms[2] = leading(element.grad_z);
+      terms[3] = leading(weighted);
+      out[1] = leading(activated(element.z));
+    }
+  }
+
+  template <class R, int N>
+  TORCHOPS_INLINE void finish(const Sweep& sweep, int64_t channel, const R (&sums)[N]) const {
+    sweep.store_sums(channel, sums);
+  }
+};
+
+// grad_x for the batch's own statistics.
+template <bool IsDual>
+struct NormBackward : SweepCounts<2 + IsDual, 6 << IsDual, 1, 0, 1 + IsDual>,
+                      Normalising<IsDual, 6> {
+  using Normalising<IsDual, 6>::prepares;
+
+  TORCHOPS_MAP {
+    const auto element = this->element(in, p, activated);
+    const auto through_statistics =
+        this->get(p, kGradBias) + element.normalised * this->get(p, kGradWeight);
+    out[0] =
+        leading(element.scale * (element.grad_z - through_statistics * constant<R>(this->share)));
+  }
+};
+
+#define TORCHOPS_BATCH_NORM(Device)                                \
+  template void run(Device, const MapSweep<Moments>&);             \
+  template void run(Device, const MapSweep<MomentTangents>&);      \
+  template void run(Device, const MapSweep<MomentsBackward>&);     \
+  template void run(Device, const MapSweep<RunningUpdate>&);       \
+  template void run(Device, const MapSweep<NormForward>&);         \
+  template void run(Device, const MapSweep<NormSums<false>>&);     \
+  template void run(Device, const MapSweep<NormSums<true>>&);      \
+  template void run(Device, const MapSweep<NormBackward<false>>&); \
+  template void run(Device, const MapSweep<NormBackward<true>>&)
+
+}  // namespace torchops

@@ -1,0 +1,192 @@
+// The layers that only move values: upsample, reorg, reorg3d, flatten and unflatten.
+#include "darknet/blocks.h"
+
+#include "core/tensors.h"
+
+namespace torchops {
+namespace {
+
+constexpr int64_t kLongestStride = 1024;
+
+void check_image(const Checks& check, const Tensor& x) {
+  check.floating("x", x);
+  check.rank("x", x, 4, 4, "[B, C, H, W]");
+}
+
+void check_stride(const Checks& check, int64_t stride) {
+  check.that(stride >= 1 && stride <= kLongestStride, "expected a stride from 1 to ",
+             kLongestStride, ", but got ", stride);
+}
+
+void check_divides(const Checks& check, const Tensor& x, int64_t stride, bool plane,
+                   int64_t channel_factor) {
+  check.that(!plane || (x.sym_size(2) % stride == 0 && x.sym_size(3) % stride == 0),
+             "expected x with a height and width that stride ", stride, " divides, but got ",
+             x.sym_sizes());
+  check.that(x.sym_size(1) % channel_factor == 0, "expected x with channels that ", channel_factor,
+             " divides, for stride ", stride, ", but got ", x.sym_sizes());
+}
+
+// With `copies`, the places of a block are channels of the coarse grid: the place is the slow
+// index.
+template <bool ToFine>
+c10::SymDimVector mapped_sizes(const Tensor& x, int64_t stride, bool copies) {
+  constexpr Checks check("upsample or reorg");
+  check_image(check, x);
+  check_stride(check, stride);
+  const int64_t places = copies ? stride * stride : 1;
+  check_divides(check, x, stride, !ToFine, ToFine ? places : 1);
+  const c10::SymIntArrayRef sizes = x.sym_sizes();
+  if (ToFine) return {sizes[0], sizes[1] / places, sizes[2] * stride, sizes[3] * stride};
+  return {sizes[0], sizes[1] * places, sizes[2] / stride, sizes[3] / stride};
+}
+
+template <bool ToFine>
+Tensor map_blocks(const Tensor& x, int64_t stride, bool copies, double scale) {
+  const c10::SymDimVector sizes = mapped_sizes<ToFine>(x, stride, copies);
+  // A single channel lies the same way in both formats, and counts as planar.
+  const bool planar = x.suggest_memory_format() == at::MemoryFormat::Contiguous ||
+                      (ToFine ? sizes[1] : x.sym_size(1)) == 1;
+  const auto format = planar ? at::MemoryFormat::Contiguous : at::MemoryFormat::ChannelsLast;
+  Tensor y = empty(sizes, x.options(), format);
+  if (y.is_meta() || y.numel() == 0) return y;
+  const Tensor& fine = ToFine ? y : x;
+
+  const int64_t channels = fine.size(1);
+  const int64_t height = fine.size(2) / stride;
+  const int64_t width = fine.size(3) / stride;
+  const int64_t period = !copies ? 0 : planar ? channels * height * width : channels;
+  Inputs inputs;
+  run_on_device_of(
+      x, Blocks{dtype_of(x), ToFine, static_cast<int>(stride),
+                x.size(0) * (planar ? channels : 1) * height, width, planar ? 1 : channels, period,
+                scale, inputs.aligned(x, format), target_of(y)});
+  return y;
+}
+
+template <bool ToFine>
+Tensor blocks_reference(const Tensor& x, int64_t stride, bool copies, double scale) {
+  const c10::SymDimVector sizes = mapped_sizes<ToFine>(x, stride, copies);
+  const c10::SymIntArrayRef fine = ToFine ? c10::SymIntArrayRef(sizes) : x.sym_sizes();
+  const c10::SymDimVector blocked{fine[0], fine[1],          fine[2] / stride,
+                                  stride,  fine[3] / stride, stride};
+  const Tensor real = x.to(real_type(x));
+  Tensor y;
+  if (ToFine) {
+    const SymInt side = copies ? stride : 1;
+    y = real.reshape_symint({blocked[0], side, side, blocked[1], blocked[2], blocked[4]})
+            .permute({0, 3, 4, 1, 5, 2})
+            .expand_symint(blocked);
+  } else {
+    y = copies ? real.reshape_symint(blocked).permute({0, 3, 5, 1, 2, 4})
+               : real.reshape_symint(blocked).sum({3, 5});
+  }
+  return y.reshape_symint(sizes).mul(scale).to(x.scalar_type());
+}
+
+c10::SymDimVector transposed_sizes(const Tensor& x) {
+  constexpr Checks check("flatten or unflatten");
+  check.floating("x", x);
+  check.rank("x", x, 3, 3, "[B, rows, columns]");
+  return {x.sym_size(0), x.sym_size(2), x.sym_size(1)};
+}
+
+Tensor transpose(const Tensor& x) {
+  Tensor y = empty(transposed_sizes(x), x.options());
+  if (y.is_meta()) return y;
+  if (!x.is_contiguous()) return y.copy_(x.mT());
+  transpose_into(y, x, x.size(1), x.size(2));
+  return y;
+}
+
+Tensor transpose_reference(const Tensor& x) {
+  transposed_sizes(x);
+  return x.mT().clone(at::MemoryFormat::Contiguous);
+}
+
+Tensor transposed(const Tensor& x) {
+  static const Call fused("_transpose");
+  return fused(x)[0];
+}
+
+Tensor mapped(const Tensor& x, bool to_fine, int64_t stride, bool copies, double scale = 1) {
+  static const Call finer("_blocks_to_fine");
+  static const Call coarser("_blocks_to_coarse");
+  return (to_fine ? finer : coarser)(x, stride, copies, scale)[0];
+}
+
+Tensor upsample(const Tensor& x, int64_t stride, double scale) {
+  constexpr Checks check("upsample");
+  check_image(check, x);
+  const int64_t length = stride < 0 && stride >= -kLongestStride ? -stride : stride;
+  check_stride(check, length);
+  check_divides(check, x, length, stride < 0, 1);
+  return mapped(x, stride > 0, length, false, scale);
+}
+
+// Darknet's other form reads the planar memory of x as an image of fewer, larger channels.
+template <bool ThreeD>
+Tensor reorg(const Tensor& x, int64_t stride, bool reverse) {
+  constexpr Checks check(ThreeD ? "reorg3d" : "reorg");
+  check_image(check, x);
+  check_stride(check, stride);
+  const int64_t places = stride * stride;
+  const bool reinterprets = ThreeD == reverse;
+  check_divides(check, x, stride, !reverse, (reverse ? places : 1) * (reinterprets ? places : 1));
+  if (!reinterprets) return mapped(x, reverse, stride, true);
+
+  const c10::SymIntArrayRef sizes = x.sym_sizes();
+  const c10::SymDimVector larger{sizes[0], sizes[1] / places, sizes[2] * stride, sizes[3] * stride};
+  const c10::SymDimVector result =
+      reverse
+          ? larger
+          : c10::SymDimVector{sizes[0], sizes[1] * places, sizes[2] / stride, sizes[3] / stride};
+  const bool planar = x.suggest_memory_format() == at::MemoryFormat::Contiguous;
+  const Tensor source = planar ? x.contiguous() : transposed(x.flatten(2).mT());
+  const Tensor y =
+      mapped(source.flatten().view_symint(larger), reverse, stride, true).reshape_symint(result);
+  return planar ? y : transposed(y.flatten(2)).mT().unflatten_symint(2, {result[2], result[3]});
+}
+
+Tensor flatten(const Tensor& x) {
+  check_image(Checks("flatten"), x);
+  return transposed(x.flatten(2));
+}
+
+Tensor unflatten(const Tensor& x, const std::vector<SymInt>& shape) {
+  constexpr Checks check("unflatten");
+  check.floating("x", x);
+  check.rank("x", x, 3, 3, "[B, H·W, C]");
+  const size_t count = shape.size();
+  bool fits = count >= 2 && count <= 4 && shape[count - 2] >= 0 && shape[count - 1] >= 0 &&
+              shape[count - 2] * shape[count - 1] == x.sym_size(1);
+  fits = fits && (count < 3 || shape[count - 3] == x.sym_size(2)) &&
+         (count < 4 || shape[0] == x.sym_size(0));
+  check.that(fits, "expected a shape (H, W), (C, H, W) or (B, C, H, W) that fits x, [B, H·W, C] = ",
+             x.sym_sizes(), ", but got ", c10::SymIntArrayRef(shape));
+  return transposed(x).unflatten_symint(2, {shape[count - 2], shape[count - 1]});
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  const Definition finer =
+      define(library, "_blocks_to_fine(Tensor x, int stride, bool copies, float scale) -> Tensor",
+             map_blocks<true>, blocks_reference<true>);
+  define(library, "_blocks_to_coarse(Tensor x, int stride, bool copies, float scale) -> Tensor",
+         map_blocks<false>, blocks_reference<false>)
+      .transposed_by("_blocks_to_fine");
+  finer.transposed_by("_blocks_to_coarse");
+  define(library, "_transpose(Tensor x) -> Tensor", transpose, transpose_reference)
+      .transposed_by("_transpose");
+
+  define_composite(library, "upsample(Tensor x, int stride, float scale=1.0) -> Tensor", upsample);
+  define_composite(library, "reorg(Tensor x, int stride, bool reverse=False) -> Tensor",
+                   reorg<false>);
+  define_composite(library, "reorg3d(Tensor x, int stride, bool reverse=False) -> Tensor",
+                   reorg<true>);
+  define_composite(library, "flatten(Tensor x) -> Tensor", flatten);
+  define_composite(library, "unflatten(Tensor x, SymInt[] shape) -> Tensor", unflatten);
+}
+
+}  // namespace torchops

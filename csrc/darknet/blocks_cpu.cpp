@@ -1,0 +1,82 @@
+#include "core/cpu.h"
+#include "darknet/blocks.h"
+
+namespace torchops {
+namespace {
+
+// One row of the coarse grid, and the `stride` rows of the fine grid that it stands for. A stride
+// and a number of channels that are constants let planar rows vectorise.
+template <class T, class Stride, class Inner>
+TORCHOPS_INLINE void map_row(const Blocks& args, int64_t row, Stride stride, Inner inner,
+                             RealOf<T>* sums) {
+  const int64_t width = args.width;
+  const int64_t count = width * inner;
+  const auto scale = static_cast<RealOf<T>>(args.scale);
+  const T* source = static_cast<const T*>(args.source);
+  T* target = static_cast<T*>(args.target);
+  // Between the copies of one cell, and between adjacent cells.
+  const int64_t copy = args.period;
+  const int64_t step = copy != 0 && inner > 1 ? inner * stride * stride : inner;
+  const int64_t coarse =
+      row * count + (copy == 0 ? 0 : row * count / copy * copy * (stride * stride - 1));
+  const auto each = [&](const auto& body) {
+    for (int dy = 0; dy < stride; ++dy) {
+      const int64_t line = (row * stride + dy) * count * stride;
+      const auto cell = [&](int64_t x, int dx, int64_t c) {
+        body(line + (x * stride + dx) * inner + c,
+             coarse + (dy * stride + dx) * copy + x * step + c, x * inner + c);
+      };
+      if constexpr (std::is_same_v<Inner, Int<1>>) {
+        TORCHOPS_SIMD
+        for (int64_t x = 0; x < width; ++x) {
+          TORCHOPS_UNROLL
+          for (int dx = 0; dx < stride; ++dx) cell(x, dx, 0);
+        }
+      } else {
+        for (int64_t x = 0; x < width; ++x) {
+          for (int dx = 0; dx < stride; ++dx) {
+            TORCHOPS_SIMD
+            for (int64_t c = 0; c < inner; ++c) cell(x, dx, c);
+          }
+        }
+      }
+    }
+  };
+  if (args.to_fine)
+    return each([=](int64_t fine, int64_t at, int64_t /*i*/) {
+      put(target[fine], scale * widen(source[at]));
+    });
+  if (copy != 0)
+    return each([=](int64_t fine, int64_t at, int64_t /*i*/) {
+      put(target[at], scale * widen(source[fine]));
+    });
+  std::fill_n(sums, count, 0);
+  each([=](int64_t fine, int64_t /*at*/, int64_t i) { sums[i] += widen(source[fine]); });
+  TORCHOPS_SIMD
+  for (int64_t i = 0; i < count; ++i) put(target[coarse + i], scale * sums[i]);
+}
+
+}  // namespace
+
+void run(Cpu /*device*/, const Blocks& args) {
+  with_storage(args.dtype, [&](auto type) {
+    using T = decltype(type);
+    const int64_t count = args.width * args.inner;
+    vectorized_ranges(args.rows, count * args.stride * args.stride,
+                      [&](int64_t begin, int64_t end) {
+                        std::vector<RealOf<T>> sums(args.to_fine ? 0 : count);
+                        const Blocks own = args;
+                        for (int64_t row = begin; row < end; ++row) {
+                          if (own.inner > 1) {
+                            map_row<T>(own, row, own.stride, own.inner, sums.data());
+                          } else if (own.stride == 2) {
+                            map_row<T>(own, row, Int<2>{}, Int<1>{}, sums.data());
+                          } else {
+                            map_row<T>(own, row, own.stride, Int<1>{}, sums.data());
+                          }
+                        }
+                      });
+  });
+}
+
+}  // namespace torchops

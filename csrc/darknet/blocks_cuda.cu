@@ -1,0 +1,117 @@
+// A thread takes a few coarse cells (packs of channels, if they come last) and their blocks.
+#include "core/cuda.cuh"
+#include "darknet/blocks.h"
+
+namespace torchops {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class Index>
+struct Shape {
+  Index count, inner, line, period;  // `line` is a coarse row
+  DivisorOf<Index> by_inner, by_line, by_period;
+};
+
+template <int V>
+constexpr int kCells = V == 1 ? 4 : 2;
+
+// `Stride` is 0 where it is known only at run time. `Paired` is a planar stride of two, whose two
+// fine cells are one access.
+template <class T, int V, int Stride, bool Paired, bool ToFine, bool Copies, class Index>
+__global__ void __launch_bounds__(kThreads)
+    blocks_kernel(Shape<Index> shape, int any_stride, RealOf<T> scale, const T* __restrict__ source,
+                  T* __restrict__ target) {
+  using R = RealOf<T>;
+  constexpr int kRun = Paired ? 2 : 1;
+  const int stride = Stride > 0 ? Stride : any_stride;
+  const auto read = [&](Index at, auto& values) {
+    Reader<R, T>(shifted(source, at), nullptr).load(0, values);
+  };
+  Index fine[kCells<V>];
+  Index coarse[kCells<V>];
+  bool inside[kCells<V>];
+  TORCHOPS_UNROLL
+  for (int u = 0; u < kCells<V>; ++u) {
+    const Index own = ((Index(blockIdx.x) * kCells<V> + u) * kThreads + threadIdx.x) * V;
+    inside[u] = own < shape.count;
+    const Index cell = inside[u] ? own : 0;
+    const Index pixel_start = Paired ? cell : shape.by_inner.quotient(cell) * shape.inner;
+    fine[u] =
+        cell + (pixel_start + shape.by_line.quotient(cell) * shape.line * stride) * (stride - 1);
+    coarse[u] = Copies
+                    ? cell + shape.by_period.quotient(cell) * shape.period * (stride * stride - 1)
+                    : cell;
+  }
+  R shared[kCells<V>][V] = {};
+  TORCHOPS_UNROLL
+  for (int u = 0; u < kCells<V>; ++u) {
+    if (ToFine && !Copies) read(coarse[u], shared[u]);
+  }
+#pragma unroll(Stride > 0 ? Stride * Stride : 1)
+  for (int place = 0; place < stride * stride; place += kRun) {
+    const Index shift = place / stride * stride * shape.line + place % stride * shape.inner;
+    R values[kCells<V>][kRun * V];
+    TORCHOPS_UNROLL
+    for (int u = 0; u < kCells<V>; ++u) {
+      if (!ToFine) read(fine[u] + shift, values[u]);
+      TORCHOPS_UNROLL
+      for (int run = 0; ToFine && run < kRun; ++run) {
+        if (Copies) read(coarse[u] + (place + run) * shape.period, shared[u]);
+        TORCHOPS_UNROLL
+        for (int v = 0; v < V; ++v) values[u][run * V + v] = shared[u][v] * scale;
+      }
+    }
+    TORCHOPS_UNROLL
+    for (int u = 0; u < kCells<V>; ++u) {
+      if (ToFine && inside[u]) store(shifted(target, fine[u] + shift), values[u]);
+      TORCHOPS_UNROLL
+      for (int run = 0; !ToFine && run < kRun; ++run) {
+        TORCHOPS_UNROLL
+        for (int v = 0; v < V; ++v)
+          shared[u][v] = values[u][run * V + v] * scale + (Copies ? R{-0.0} : shared[u][v]);
+        if (Copies && inside[u])
+          store(shifted(target, coarse[u] + (place + run) * shape.period), shared[u]);
+      }
+    }
+  }
+  TORCHOPS_UNROLL
+  for (int u = 0; u < kCells<V>; ++u) {
+    if (!ToFine && !Copies && inside[u]) store(shifted(target, coarse[u]), shared[u]);
+  }
+}
+
+template <class T, int V, int Stride, bool Paired, class Index>
+void launch_blocks(const Gpu& gpu, const Blocks& args) {
+  using By = DivisorOf<Index>;
+  const int64_t line = args.width * args.inner;
+  const Shape<Index> shape{Index(args.rows * line), Index(args.inner), Index(line),
+                           Index(args.period),      By(args.inner),    By(line),
+                           By(args.period)};
+  with_flag(args.to_fine, [&](auto to_fine) {
+    const auto kernel = args.period != 0
+                            ? blocks_kernel<T, V, Stride, Paired, to_fine, true, Index>
+                            : blocks_kernel<T, V, Stride, Paired, to_fine, false, Index>;
+    launch(gpu, kernel, {ceil_div(args.rows * line, V * kCells<V> * kThreads), kThreads}, shape,
+           args.stride, static_cast<RealOf<T>>(args.scale), static_cast<const T*>(args.source),
+           static_cast<T*>(args.target));
+  });
+}
+
+}  // namespace
+
+void run(const Gpu& gpu, const Blocks& args) {
+  with_storage(args.dtype, [&](auto type) {
+    using T = decltype(type);
+    constexpr int V = kPackSize<T>;
+    if (args.rows * args.width * args.inner * args.stride * args.stride > 1 << 30)
+      return launch_blocks<T, 1, 0, false, int64_t>(gpu, args);
+    if (args.inner % V == 0)
+      return args.stride == 2 ? launch_blocks<T, V, 2, false, int>(gpu, args)
+                              : launch_blocks<T, V, 0, false, int>(gpu, args);
+    args.inner == 1 && args.stride == 2 ? launch_blocks<T, 1, 2, true, int>(gpu, args)
+                                        : launch_blocks<T, 1, 0, false, int>(gpu, args);
+  });
+}
+
+}  // namespace torchops

@@ -1,0 +1,96 @@
+// Runs the maps of batch norm and channel_moments over one tensor's shape and layout.
+#pragma once
+
+#include "core/pointwise_operator.h"
+#include "darknet/batch_norm_math.h"
+
+namespace torchops {
+
+class ChannelSweeps {
+ public:
+  explicit ChannelSweeps(const Tensor& x) : x_(x), format_(x.suggest_memory_format()) {
+    if (has_data()) x_ = x.contiguous(format_);
+  }
+
+  bool has_data() const { return !x_.is_meta() && x_.numel() > 0; }
+  double count() const { return static_cast<double>(x_.numel() / x_.size(1)); }
+  const Tensor& x() const { return x_; }
+  Tensor like_x(bool wanted = true) const { return gradient_for(x_, wanted, format_); }
+  Tensor per_channel() const { return empty({x_.sym_size(1)}, x_.options().dtype(real_type(x_))); }
+  Tensor dense(const Tensor& tensor) const {
+    return tensor.defined() ? tensor.contiguous(format_) : tensor;
+  }
+
+  template <class Map>
+  void run(const Map& map, const Tensors& inputs, c10::ArrayRef<Tensor> parameters,
+           const Tensors& outputs, const Tensors& sums = {}) const {
+    MapSweep<Map> job{map, sweep(), !sums.empty()};
+    Inputs held;
+    for (size_t n = 0; n < inputs.size(); ++n)
+      job.sweep.inputs[n] = {held.dense(inputs[n], format_)};
+    for (size_t n = 0; n < parameters.size(); ++n)
+      job.sweep.parameters[n] = {held.dense(parameters[n]), dtype_of(parameters[n])};
+    for (size_t n = 0; n < outputs.size(); ++n) job.sweep.outputs[n] = {target_of(outputs[n])};
+    for (size_t n = 0; n < sums.size(); ++n)
+      job.sweep.sums[n] = {target_of(sums[n]), dtype_of(sums[n])};
+    run_on_device_of(x_, job);
+  }
+
+  // The mean and the variance, which are NaN without values.
+  Tensors moments(double correction) const {
+    Tensors results{per_channel(), per_channel()};
+    if (has_data()) {
+      const Tensor centres = per_channel();
+      ChannelCentres job{sweep(), target_of(centres)};
+      job.sweep.inputs[0] = {x_.const_data_ptr()};
+      run_on_device_of(x_, job);
+      run(Moments{{}, count(), divisor(correction)}, {x_}, centres, {}, results);
+    } else if (!x_.is_meta()) {
+      for (const Tensor& result : results) result.fill_(std::numeric_limits<double>::quiet_NaN());
+    }
+    return results;
+  }
+
+  Tensors moment_tangents(const Tensor& tangent, const Tensor& mean, double correction) const {
+    Tensors results{per_channel(), per_channel()};
+    run(MomentTangents{{}, count(), divisor(correction)}, {x_, tangent}, mean, {}, results);
+    return results;
+  }
+
+  double divisor(double correction) const { return std::max(count() - correction, 0.0); }
+
+ private:
+  Sweep sweep() const { return sweep_over(x_.sizes(), format_, Channels::second, dtype_of(x_)); }
+
+  Tensor x_;
+  at::MemoryFormat format_;
+};
+
+// The dimensions that statistics run over.
+inline c10::DimVector all_but_channels(const Tensor& x) {
+  c10::DimVector dims{0};
+  for (int64_t dim = 2; dim < x.dim(); ++dim) dims.push_back(dim);
+  return dims;
+}
+
+inline SymInt values_per_channel(const Tensor& x) {
+  SymInt count = 1;
+  for (const int64_t dim : all_but_channels(x)) count *= x.sym_size(dim);
+  return count;
+}
+
+inline Tensor along_channels(Tensor values, const Tensor& x) {
+  for (int64_t dim = 2; dim < x.dim(); ++dim) values = values.unsqueeze(-1);
+  return values;
+}
+
+// The same from ATen.
+inline Tensors moments_reference(const Tensor& x, double correction) {
+  const Tensor real = x.to(real_type(x));
+  const Tensor mean = real.mean(all_but_channels(x));
+  const Tensor squares = real.sub(along_channels(mean, x)).square().sum(all_but_channels(x));
+  return {mean, squares.div(
+                    squares.new_ones({}).mul(values_per_channel(x)).sub(correction).clamp_min(0))};
+}
+
+}  // namespace torchops

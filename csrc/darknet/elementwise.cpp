@@ -1,0 +1,231 @@
+// Darknet's element-wise layers: checks and registration.
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "core/pointwise_operator.h"
+#include "darknet/elementwise_math.h"
+
+namespace torchops {
+namespace {
+
+using Name = std::string_view;
+
+struct Named {
+  const char* name;
+  const Tensor& tensor;
+  bool optional = false;
+};
+
+// All must be like the first.
+Checks check_alike(const char* op, std::initializer_list<Named> operands) {
+  const Checks check(op);
+  const Named& first = *operands.begin();
+  for (const Named& operand : operands) {
+    if (!operand.optional) check.floating(operand.name, operand.tensor);
+    check.like(operand.name, operand.tensor, first.name, first.tensor);
+  }
+  return check;
+}
+
+template <class F>
+F activating(const Checks& check, Name activation) {
+  F formula{};
+  formula.activation = activation_named(check, activation);
+  return formula;
+}
+
+Plan<Affine> channel_affine(const Tensor& x, const Tensor& scale, const Tensor& bias,
+                            Name activation) {
+  constexpr Checks check("channel_affine");
+  check_channels(check, x, {{"scale", scale}, {"bias", bias}});
+  auto formula = activating<Affine>(check, activation);
+  formula.absent_scale = scale.defined() ? 0 : 1;
+  return {formula, Channels::second};
+}
+
+Plan<Gated> scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
+  constexpr Checks check("scale_channels");
+  check.floating("x", x);
+  check.rank("x", x, 4, 4, "[B, C, H, W]");
+  check.rank("gate", gate, 4, 4, "[B, C, 1, 1] or [B, 1, H, W]");
+  const c10::SymIntArrayRef sizes = x.sym_sizes();
+  const bool per_channel =
+      gate.sym_size(2) == 1 && gate.sym_size(3) == 1 && gate.sym_size(1) == sizes[1];
+  if (per_channel) {
+    check.shape("gate", gate, {sizes[0], sizes[1], 1, 1}, "[B, C, 1, 1]");
+  } else {
+    check.shape("gate", gate, {sizes[0], 1, sizes[2], sizes[3]}, "[B, C, 1, 1], or [B, 1, H, W]");
+  }
+  check.dtype("gate", gate, {x.scalar_type()});
+  return {activating<Gated>(check, activation),
+          per_channel ? Channels::of_each_sample : Channels::pixels};
+}
+
+Plan<ActivatedProduct> sam(const Tensor& x, const Tensor& gate, Name activation) {
+  return {activating<ActivatedProduct>(check_alike("sam", {{"x", x}, {"gate", gate}}), activation)};
+}
+
+Plan<ActivatedSum> activated_sum(const Tensor& a, const Tensor& b, const Tensor& c,
+                                 Name activation) {
+  return {activating<ActivatedSum>(
+      check_alike("add_activate", {{"a", a}, {"b", b}, {"c", c, true}}), activation)};
+}
+
+Plan<ActivateMultiply> activate_multiply(const Tensor& a, const Tensor& b, Name activation) {
+  return {activating<ActivateMultiply>(check_alike("activate_multiply", {{"a", a}, {"b", b}}),
+                                       activation)};
+}
+
+Plan<SumOfProducts> sum_of_products(const Tensor& a1, const Tensor& a2, const Tensor& b1,
+                                    const Tensor& b2) {
+  check_alike("sum_of_products", {{"a1", a1}, {"a2", a2}, {"b1", b1}, {"b2", b2}});
+  return {};
+}
+
+Plan<WeightedSum> weighted_sum(const Tensor& a, const Tensor& b, const Tensor& s) {
+  check_alike("weighted_sum", {{"a", a}, {"b", b, true}, {"s", s}});
+  return {{{}, b.defined()}};
+}
+
+Plan<ScaleAdd> scale_add(const Tensor& x, double alpha, double beta) {
+  check_alike("scale_add", {{"x", x}});
+  return {{{}, alpha, beta}};
+}
+
+Plan<ScaleAdd> scale(const Tensor& x, double alpha) { return scale_add(x, alpha, -0.0); }
+
+Plan<Suppress> suppress(const Tensor& x, double alpha) {
+  check_alike("suppress", {{"x", x}});
+  return {{{}, std::abs(alpha)}};
+}
+
+Plan<MaskFill> fill_like_mask(const Tensor& x, const Tensor& mask, double mask_value,
+                              double value) {
+  check_alike("mask_fill", {{"x", x}, {"mask", mask}});
+  with_storage(dtype_of(mask),
+               [&](auto type) { mask_value = widen(narrow<decltype(type)>(mask_value)); });
+  return {{{}, mask_value, value}};
+}
+
+template <class F>
+Plan<F> error(const Tensor& prediction, const Tensor& truth) {
+  const char* name = std::is_same_v<F, L2Error>         ? "l2_error"
+                     : std::is_same_v<F, SmoothL1Error> ? "smooth_l1_error"
+                                                        : "cross_entropy_error";
+  check_alike(name, {{"prediction", prediction}, {"truth", truth}});
+  return {};
+}
+
+// A plain sum saves nothing and has a free backward.
+Tensor add_activate(const Tensor& a, const Tensor& b, const Tensor& c, Name activation) {
+  static const Call fused("_add_activate");
+  const bool plain = activated_sum(a, b, c, activation).formula.activation == Activation::linear;
+  if (plain && !c.defined()) return a.add(b);
+  return fused(a, b, c, std::string(activation))[0];
+}
+
+// `source` on the grid of x, with zeros where it has nothing.
+Tensor aligned_source(const Checks& check, const Tensor& x, Tensor source) {
+  const auto ratio = [](const SymInt& a, const SymInt& b) {
+    return b == 0 ? SymInt(1) : (a / b).max(1);
+  };
+  const SymInt down = ratio(source.sym_size(3), x.sym_size(3));
+  const SymInt up = ratio(x.sym_size(3), source.sym_size(3));
+  check.that(down == ratio(source.sym_size(2), x.sym_size(2)) &&
+                 up == ratio(x.sym_size(2), source.sym_size(2)),
+             "expected a source whose height and width have the same ratio to those of x, ",
+             x.sym_sizes(), ", but got ", source.sym_sizes());
+  if (source.sym_size(1) > x.sym_size(1)) source = source.narrow_symint(1, 0, x.sym_size(1));
+  for (const int dim : {2, 3}) {
+    if (source.sym_size(dim) == x.sym_size(dim)) continue;
+    const SymInt count = source.sym_size(dim).min(x.sym_size(dim));
+    source = source.slice_symint(dim, 0, count * down, down);
+    if (count == x.sym_size(dim)) continue;
+    c10::SymDimVector sizes(source.sym_sizes());
+    sizes[dim] = x.sym_size(dim);
+    source = source.new_zeros_symint(sizes).slice_scatter_symint(source, dim, 0, count * up, up);
+  }
+  const SymInt missing = x.sym_size(1) - source.sym_size(1);
+  return missing == 0 ? source : at::constant_pad_nd_symint(source, {0, 0, 0, 0, 0, missing});
+}
+
+Tensor shortcut(const Tensor& x, const Tensor& source, Name activation) {
+  constexpr Checks check("shortcut");
+  check.floating("x", x);
+  check.rank("x", x, 4, 4, "[B, C, H, W]");
+  check.rank("source", source, 4, 4, "[B, C, H, W]");
+  check.shape("source", source,
+              {x.sym_size(0), source.sym_size(1), source.sym_size(2), source.sym_size(3)},
+              "[B, C, H, W]");
+  check.dtype("source", source, {x.scalar_type()});
+  activation_named(check, activation);
+  return add_activate(x, aligned_source(check, x, source), {}, activation);
+}
+
+Tensor mask_fill(const Tensor& x, const Tensor& mask, const at::Scalar& mask_value,
+                 const std::optional<at::Scalar>& value) {
+  static const Call fused("_mask_fill");
+  constexpr Checks check("mask_fill");
+  check.floating("x", x);
+  check.shape("mask", mask, x.sym_sizes(), "x's");
+  const double filling = value.value_or(mask_value).toDouble();
+  if (mask.scalar_type() == x.scalar_type())
+    return fused(x, mask.detach(), mask_value.toDouble(), filling)[0];
+  return at::where(mask.eq(mask_value), filling, x);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  const auto activated = [](const char* arguments) {
+    return std::string(arguments) + R"(, str activation="linear") -> Tensor y)";
+  };
+  define_pointwise(library, "channel_affine",
+                   activated("(Tensor x, Tensor? scale=None, Tensor? bias=None"), channel_affine);
+  define_pointwise(library, "scale_channels", activated("(Tensor x, Tensor gate"), scale_channels)
+      .promoting({"x", "gate"});
+  define_pointwise(library, "sam", activated("(Tensor x, Tensor gate"), sam)
+      .promoting({"x", "gate"});
+  define_pointwise(library, "activate_multiply", "(Tensor a, Tensor b, str activation) -> Tensor y",
+                   activate_multiply)
+      .promoting({"a", "b"});
+  define_pointwise(library, "sum_of_products",
+                   "(Tensor a1, Tensor a2, Tensor b1, Tensor b2) -> Tensor y", sum_of_products)
+      .promoting({"a1", "a2", "b1", "b2"});
+  define_pointwise(library, "weighted_sum", "(Tensor a, Tensor? b, Tensor s) -> Tensor y",
+                   weighted_sum)
+      .promoting({"a", "b", "s"});
+  define_pointwise(library, "suppress", "(Tensor x, float alpha) -> Tensor y", suppress);
+
+  const char* of_error = "(Tensor prediction, Tensor truth) -> (Tensor error, Tensor delta)";
+  define_pointwise(library, "l2_error", of_error, error<L2Error>)
+      .promoting({"prediction", "truth"});
+  define_pointwise(library, "smooth_l1_error", of_error, error<SmoothL1Error>)
+      .promoting({"prediction", "truth"});
+  define_pointwise(library, "cross_entropy_error", of_error, error<CrossEntropyError>)
+      .promoting({"prediction", "truth"});
+
+  define_pointwise(library, "_scale", "(Tensor x, float alpha) -> Tensor y", scale)
+      .transposed_by("_scale");
+  define_pointwise(library, "scale_add", "(Tensor x, float alpha, float beta) -> Tensor y",
+                   scale_add)
+      .transposed_by("_scale");
+
+  define_pointwise(library, "_add_activate",
+                   "(Tensor a, Tensor b, Tensor? c, str activation) -> Tensor y", activated_sum)
+      .sharing_gradient("a", {"b", "c"});
+  define_composite(library,
+                   ("add_activate" + activated("(Tensor a, Tensor b, Tensor? c=None")).c_str(),
+                   add_activate)
+      .promoting({"a", "b", "c"});
+  define_composite(library, ("shortcut" + activated("(Tensor x, Tensor source")).c_str(), shortcut)
+      .promoting({"x", "source"});
+
+  define_pointwise(library, "_mask_fill",
+                   "(Tensor x, Tensor mask, float mask_value, float value) -> Tensor y",
+                   fill_like_mask);
+  define_composite(
+      library, "mask_fill(Tensor x, Tensor mask, Scalar mask_value, Scalar? value=None) -> Tensor",
+      mask_fill);
+}
+
+}  // namespace torchops

@@ -1,0 +1,118 @@
+// The segmented softmax, and its derivative, which is computed again from x.
+#pragma once
+
+#include "core/rows.h"
+
+namespace torchops {
+
+// A row program for one segment. Inputs: x, grad_y. Outputs: y, grad_x.
+struct Softmax {
+  using Inputs = Parts<1, 1>;
+  using Outputs = Parts<1, 1>;
+  using Parameters = Parts<>;
+  static constexpr int work = 0, forward_inputs = 1;
+
+  double sharpness;  // one over the temperature
+  bool logarithm;
+
+  // The maximum is subtracted first, so that no temperature overflows.
+  template <class S>
+  TORCHOPS_INLINE S logit(const S& x, PartOf<S> largest) const {
+    return (x - largest) * constant<S>(sharpness);
+  }
+
+  // A term of the sum that the gradient needs.
+  template <bool Logarithm, class S>
+  static TORCHOPS_INLINE S pull(const S& probability, const S& grad) {
+    return Logarithm ? grad : probability * grad;
+  }
+
+  template <bool Logarithm, class S>
+  TORCHOPS_INLINE S gradient(const S& probability, const S& grad, const S& pulled) const {
+    return (Logarithm ? grad - probability * pulled : probability * (grad - pulled)) *
+           constant<S>(sharpness);
+  }
+
+  template <class Team, class AnyRow>
+  TORCHOPS_INLINE void operator()(const Team& team, const AnyRow& row) const {
+    logarithm ? evaluate<true>(team, row) : evaluate<false>(team, row);
+  }
+
+  // grad_x is written before y, so that they may replace grad_y and x.
+  template <bool Logarithm, class Team, class AnyRow>
+  TORCHOPS_INLINE void evaluate(const Team& team, const AnyRow& row) const {
+    using S = typename AnyRow::S;
+    const auto& x = row.inputs[0];
+    const PartOf<S> largest = row.largest(team, x);
+    const S total =
+        row.sum(team, row.width, [&](const S& value) { return exp(logit(value, largest)); }, x);
+    const S inverse = reciprocal(total);
+    const auto probability = [&](const S& value) { return exp(logit(value, largest)) * inverse; };
+    if constexpr (AnyRow::pass != 0) {
+      const S pulled = row.sum(
+          team, row.width,
+          [&](const S& value, const S& grad) { return pull<Logarithm>(probability(value), grad); },
+          x, row.inputs[1]);
+      row.map(
+          team, 1,
+          [&](const S& value, const S& grad) {
+            return gradient<Logarithm>(probability(value), grad, pulled);
+          },
+          x, row.inputs[1]);
+    }
+    if constexpr (AnyRow::pass != 1) {
+      const S offset = Logarithm ? log(total) : S{};
+      row.map(
+          team, 0,
+          [&](const S& value) {
+            return Logarithm ? logit(value, largest) - offset : probability(value);
+          },
+          x);
+    }
+  }
+};
+
+// Softmaxes along the middle of [outer, length, inner]: over each segment between two bounds, or
+// else over the whole length. Dense, 16-byte aligned and not empty. The outputs may be null.
+struct SegmentedSoftmax {
+  Softmax formula;
+  DType dtype;
+  int pass;  // as for a row program
+  int64_t outer, inner;
+  int length, segments;
+  const int32_t* bounds;  // segments + 1 of them, or null
+  Input x;
+  const void* grad_y;
+  void* y;
+  void* grad_x;
+
+  TORCHOPS_INLINE int begin(int segment) const { return bounds == nullptr ? 0 : bounds[segment]; }
+  TORCHOPS_INLINE int end(int segment) const {
+    return bounds == nullptr ? length : bounds[segment + 1];
+  }
+
+  // The contiguous elements [first, first + count), as a row.
+  template <int Pass, class T>
+  TORCHOPS_INLINE Row<Pass, T, T, 1, false> segment_at(int64_t first, int count) const {
+    Row<Pass, T, T, 1, false> row{0, count};
+    using Source = std::decay_t<decltype(row.inputs[0])>;
+    row.inputs[0] = Source(x) + first;
+    if (Pass != 0) row.inputs[1] = Source(Input{grad_y}) + first;
+    row.outputs[0] = y == nullptr ? nullptr : static_cast<T*>(y) + first;
+    row.outputs[1] = grad_x == nullptr ? nullptr : static_cast<T*>(grad_x) + first;
+    return row;
+  }
+
+  // If every segment is valid, they cover the length exactly once.
+  TORCHOPS_INLINE bool is_valid(int segment) const {
+    const int first = begin(segment);
+    const int last = end(segment);
+    return first >= 0 && first < last && last <= length && (segment > 0 || first == 0) &&
+           (segment + 1 < segments || last == length);
+  }
+};
+
+void run(Cpu, const SegmentedSoftmax& args);
+void run(const Gpu& gpu, const SegmentedSoftmax& args);
+
+}  // namespace torchops
