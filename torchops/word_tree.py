@@ -41,7 +41,8 @@ class WordTree(nn.Module):
         top = len(self.parents)
         above = [top if parent < 0 else parent for parent in self.parents] + [top]
         rows = [above]
-        while any(node != top for node in (above := [above[node] for node in above])):
+        while any(above[node] != top for node in above):
+            above = [above[node] for node in above]
             rows.append(above)
         return torch.tensor(rows)
 
