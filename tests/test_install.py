@@ -1,0 +1,93 @@
+"""The build uses the PyTorch that is there, and the import refuses one that would not fit."""
+
+import importlib.util
+import runpy
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import setuptools.build_meta  # noqa: F401 (loaded before the tests hide the package folders)
+
+from torchops._library import check_build
+
+BACKEND = Path(__file__).parents[1] / "tools" / "build_backend.py"
+GPU_BUILD = {"torch": "2.11.0+cu128", "cuda": "12.8"}
+CPU_BUILD = {"torch": "2.11.0+cpu", "cuda": None}
+
+
+@pytest.mark.parametrize(
+    ("build", "version", "cuda"),
+    [
+        (GPU_BUILD, "2.11.0+cu128", "12.8"),
+        (GPU_BUILD, "2.11.3+cu126", "12.6"),
+        (CPU_BUILD, "2.11.1+cpu", None),
+        (CPU_BUILD, "2.11.0+cu130", "13.0"),
+    ],
+)
+def test_the_same_minor_release_is_accepted(build, version, cuda):
+    assert check_build(build, version, cuda) is None
+
+
+@pytest.mark.parametrize(
+    ("build", "version", "cuda"),
+    [
+        (GPU_BUILD, "2.12.0+cu128", "12.8"),
+        (GPU_BUILD, "2.1.1+cu121", "12.1"),
+        (GPU_BUILD, "3.11.0+cu128", "12.8"),
+        (GPU_BUILD, "2.11.0+cu130", "13.0"),
+        (GPU_BUILD, "2.11.0+cpu", None),
+        (CPU_BUILD, "2.12.0+cpu", None),
+    ],
+)
+def test_a_mismatch_names_both_versions_and_the_command(build, version, cuda):
+    with pytest.raises(ImportError) as refusal:
+        check_build(build, version, cuda)
+    message = str(refusal.value)
+    assert f"built for PyTorch {build['torch']} (CUDA {build['cuda']})" in message
+    assert f"this is PyTorch {version} (CUDA {cuda})" in message
+    assert "pip install --force-reinstall" in message
+
+
+def build_requirements():
+    """What the backend asks pip for, which must be the same for every kind of build."""
+    hooks = runpy.run_path(str(BACKEND))
+    wheel, *others = (
+        hooks[f"get_requires_for_build_{kind}"]() for kind in ("wheel", "editable", "sdist")
+    )
+    assert others == [wheel, wheel]
+    return wheel
+
+
+@pytest.fixture
+def hidden_packages(tmp_path, monkeypatch):
+    """As under pip's isolation: torch cannot be imported, and this is the user's package folder."""
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, package=None: None if name == "torch" else find_spec(name, package),
+    )
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr(site, "getsitepackages", list)
+    monkeypatch.setattr(site, "getusersitepackages", lambda: str(tmp_path / "absent"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+def test_a_torch_that_can_be_imported_is_not_asked_for():
+    assert build_requirements() == []
+
+
+def test_a_torch_hidden_by_isolation_is_used(hidden_packages):
+    (hidden_packages / "torch").mkdir()
+    (hidden_packages / "torch" / "version.py").touch()
+    assert build_requirements() == []
+    assert sys.path[-1] == str(hidden_packages)
+
+
+def test_torch_is_asked_for_when_there_is_none(hidden_packages):
+    (hidden_packages / "torch").mkdir()  # as an uninstall can leave behind
+    assert build_requirements() == ["torch>=2.11"]
+    assert str(hidden_packages) not in sys.path
