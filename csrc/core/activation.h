@@ -100,8 +100,10 @@ TORCHOPS_INLINE Sloped<S> gelu(const S& x) {
   const S capped = clamped(x, -30, 30).value;  // so that the cube cannot overflow
   const S square = constant<S>(0.044715) * capped * capped;
   const auto scale = constant<S>(1.5957691216057308);  // 2·sqrt(2/π), as (1 + tanh z)/2 = σ(2z)
-  const Sloped<S> gate = logistic(scale * capped * (square + 1));
-  return {x * gate.value, gate.value + scale * capped * gate.slope * (constant<S>(3) * square + 1)};
+  const S z = scale * capped * (square + 1);
+  const S gate = sigmoid(z);
+  // σ(−z), and not 1 − σ(z), whose rounding the large factors would magnify.
+  return {x * gate, gate + scale * capped * gate * sigmoid(-z) * (constant<S>(3) * square + 1)};
 }
 
 template <class S>

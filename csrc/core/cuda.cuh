@@ -38,6 +38,8 @@ struct Grid {
   int blocks_y = 1;
   // Lets a short kernel start before the previous one ends. It must `wait_for_previous_kernel`.
   bool overlapped = false;
+  int cluster = 1;           // blocks that run together, on compute capability 9.0
+  bool cooperative = false;  // all blocks run together
 };
 
 constexpr bool has_hopper_code() {
@@ -86,10 +88,21 @@ void launch(const Gpu& gpu, Kernel* kernel, const Grid& grid, const Arguments&..
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(gpu.stream);
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &overlap;
-  config.numAttrs = grid.overlapped && gpu.hopper && has_hopper_code() ? 1 : 0;
+  cudaLaunchAttribute attribute{};
+  config.attrs = &attribute;
+  if (grid.cluster > 1) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    config.numAttrs = 1;
+  } else if (grid.overlapped && gpu.hopper && has_hopper_code()) {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    config.numAttrs = 1;
+  } else if (grid.cooperative) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+    config.numAttrs = 1;
+  }
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -199,8 +199,9 @@ TORCHOPS_INLINE Dual<T> tanh(const Dual<T>& x) {
 
 template <class T>
 TORCHOPS_INLINE Dual<T> sigmoid(const Dual<T>& x) {
-  const T y = sigmoid(x.value);
-  return {y, y * (1 - y) * x.tangent};
+  // From the smaller of y and 1 − y, which keeps the tails' slopes accurate.
+  const T tail = sigmoid(-magnitude(x.value));
+  return {x.value < 0 ? tail : 1 - tail, tail * (1 - tail) * x.tangent};
 }
 
 template <class T>

@@ -1,70 +1,11 @@
-// Row programs on the GPU. A team is a few lanes of a warp, or a whole block.
+// Row programs on the GPU.
 #pragma once
 
+#include "core/gpu_team.cuh"
 #include "core/rows.h"
 #include "core/span.cuh"
 
 namespace torchops {
-
-constexpr int kMostRowThreads = 512;
-
-struct GpuTeam {
-  int size, rank;
-
-  template <class Body>
-  __device__ __forceinline__ void each(int count, const Body& body) const {
-#pragma unroll 2
-    for (int i = rank; i < count; i += size) body(i);
-  }
-
-  template <class S, int N, class Body>
-  __device__ __forceinline__ void sum(int count, S (&sums)[N], const Body& body) const {
-    each(count, [&](int i) {
-      S terms[N];
-      body(i, terms);
-      TORCHOPS_UNROLL
-      for (int n = 0; n < N; ++n) sums[n] += terms[n];
-    });
-    combine(sums, [](const S& a, const S& b) { return a + b; });
-  }
-
-  template <class R, class Body>
-  __device__ __forceinline__ R largest(int count, const Body& body) const {
-    R best[1] = {-infinity<R>()};
-    each(count, [&](int i) { best[0] = fmax(best[0], body(i)); });
-    combine(best, [](R a, R b) { return fmax(a, b); });
-    return best[0];
-  }
-
-  __device__ __forceinline__ void sync() const { size > kWarp ? __syncthreads() : __syncwarp(); }
-  __device__ __forceinline__ bool leads() const { return rank == 0; }
-
-  // Leaves every thread of the team with the combination of all their values.
-  template <class S, int N, class Operation>
-  __device__ __forceinline__ void combine(S (&values)[N], const Operation& operation) const {
-    const auto over_lanes = [&](int lanes) {
-      for (int distance = lanes / 2; distance > 0; distance /= 2) {
-        TORCHOPS_UNROLL
-        for (int n = 0; n < N; ++n)
-          values[n] = operation(values[n], shuffle_xor(values[n], distance));
-      }
-    };
-    if (size < kWarp) return over_lanes(size);
-    over_lanes(kWarp);
-    if (size == kWarp) return;
-    __shared__ S by_warp[N][kMostRowThreads / kWarp];
-    const int warps = size / kWarp;
-    TORCHOPS_UNROLL
-    for (int n = 0; n < N; ++n) {
-      if (rank % kWarp == 0) by_warp[n][rank / kWarp] = values[n];
-    }
-    __syncthreads();
-    TORCHOPS_UNROLL
-    for (int n = 0; n < N; ++n) values[n] = by_warp[n][rank & (warps - 1)];
-    __syncthreads();
-    over_lanes(warps);
-  }
-};
 
 namespace detail {
 
@@ -88,7 +29,7 @@ __device__ __forceinline__ void point_outputs(const RowJob& job, AnyRow& row, bo
 // For programs that only pass over their inputs several times: a block's rows are first copied to
 // shared memory, in whole pieces for any width.
 template <class Program, int Pass, class T, int V>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostTeamThreads)
     staged_rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, int team_bits,
                        int span) {
   const RowJob& job = call.job;
@@ -118,7 +59,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
 
 // A block takes rows in turn, with its work and its share of the sums in scratch memory.
 template <class Program, int Pass, class T, class P>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostTeamThreads)
     rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, void* work,
                 RealOf<T>* sums) {
   using AnyRow = Row<Pass, T, P, Program::Parameters::tensors == 0 ? kPackOf<T, Pass> : 1, false>;
@@ -183,7 +124,7 @@ bool try_staged_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
     operands += (input.value != nullptr) + (input.tangent != nullptr);
   const int64_t row_bytes = int64_t{job.width} * sizeof(T);
   const int team = row_bytes <= 2048 ? power_of_two_for(row_bytes / 64)
-                                     : power_of_two_for(row_bytes / 128, kMostRowThreads);
+                                     : power_of_two_for(row_bytes / 128, kMostTeamThreads);
   const int threads = team > kWarp ? team : kSmallBlock;
   const int64_t span = span_bytes(threads / team * row_bytes);
   if (operands * span + 1024 > gpu.shared_bytes) return false;
@@ -202,7 +143,7 @@ void launch_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
   constexpr size_t kMostSharedWork = 64 * 1024;
   const RowJob& job = call.job;
   const int threads = std::max(
-      power_of_two_for(job.width / (job.rows > 2 * gpu.multiprocessors ? 4 : 1), kMostRowThreads),
+      power_of_two_for(job.width / (job.rows > 2 * gpu.multiprocessors ? 4 : 1), kMostTeamThreads),
       kWarp);
   const size_t work_bytes = sizeof(R) * (Pass == 2 ? 2 : 1) * Program::work * job.width;
   const size_t shared = work_bytes <= kMostSharedWork ? work_bytes : 0;

@@ -90,6 +90,24 @@ void run(Cpu, const MapSweep<Map>& job);
 template <class Map>
 void run(const Gpu& gpu, const MapSweep<Map>& job);
 
+struct NoPrologue {
+  TORCHOPS_INLINE void operator()(int64_t /*channel*/) const {}
+};
+
+// Two sweeps over the same shape, of which the second reads the first's sums. The prologue runs
+// first, once for each channel. A GPU may do it all in one kernel.
+template <class First, class Second, class Prologue = NoPrologue>
+struct ChainedSweeps {
+  MapSweep<First> first;
+  MapSweep<Second> second;
+  Prologue prologue;
+};
+
+template <class First, class Second, class Prologue>
+void run(Cpu, const ChainedSweeps<First, Second, Prologue>& job);
+template <class First, class Second, class Prologue>
+void run(const Gpu& gpu, const ChainedSweeps<First, Second, Prologue>& job);
+
 // Partial sums have a slot for each pair of a column tile and a channel in it. Both rise together,
 // so their sum numbers the pairs.
 struct PartialSums {

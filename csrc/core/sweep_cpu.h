@@ -164,4 +164,11 @@ void run(Cpu /*device*/, const MapSweep<Map>& job) {
   });
 }
 
+template <class First, class Second, class Prologue>
+void run(Cpu device, const ChainedSweeps<First, Second, Prologue>& job) {
+  for (int64_t channel = 0; channel < job.first.sweep.channels; ++channel) job.prologue(channel);
+  run(device, job.first);
+  run(device, job.second);
+}
+
 }  // namespace torchops

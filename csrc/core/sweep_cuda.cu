@@ -72,4 +72,25 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
           partials};
 }
 
+TeamTiling team_tiling(const Gpu& gpu, const Sweep& sweep, int pack, bool clusters) {
+  constexpr int kLargestCluster = 8;
+  constexpr int kMostPieces = 1024;  // of one thread, which bounds its rounding error
+  const int64_t count = sweep.rows * sweep.columns();
+  if (sweep.groups > 1 || sweep.inner < 2 * pack || count % pack != 0 || count > 1 << 30) return {};
+  const int64_t by_row =
+      sweep.inner % pack == 0 ? sweep.inner / pack : (sweep.inner + 2 * pack - 2) / pack;
+  const int64_t pieces = by_row * sweep.rows;
+  const int size = power_of_two_for(std::max<int64_t>(pieces / (sweep.rows == 1 ? 6 : 8), 2),
+                                    kMostTeamThreads * (clusters ? kLargestCluster : 1));
+  const bool fills_gpu =
+      sweep.channels * size >= gpu.multiprocessors * kMostTeamThreads || pieces <= 16 * size;
+  if (!fills_gpu || pieces > int64_t{kMostPieces} * size) return {};
+  return {size,
+          __builtin_ctz(size),
+          std::max(size / kMostTeamThreads, 1),
+          static_cast<int>(pieces),
+          static_cast<int>(sweep.columns()),
+          Divisor(by_row)};
+}
+
 }  // namespace torchops::detail

@@ -16,8 +16,9 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kRows = 1 << (kTileBits - ColumnBits);
   __shared__ Word tile[kRows][kColumns + (sizeof(Word) == 2 ? 2 : 1)];
   int matrix = blockIdx.x;
-  const int64_t left = int64_t{across.split(matrix)} * kColumns;
+  // Consecutive blocks write adjacent memory, so that the sectors they share are soon complete.
   const int64_t top = int64_t{down.split(matrix)} * kRows;
+  const int64_t left = int64_t{across.split(matrix)} * kColumns;
   const int rows = static_cast<int>(min(args.rows - top, int64_t{kRows}));
   const int columns = static_cast<int>(min(args.columns - left, int64_t{kColumns}));
   const int64_t base = matrix * args.rows * args.columns;

@@ -43,12 +43,19 @@ Tensors forward(const Tensor& x, const Tensor& weight, const Tensor& bias, const
   const NormSettings settings =
       settings_of(x, weight, bias, residual, mean, variance, eps, activation);
   const ChannelSweeps sweeps(x);
-  const Tensors own = mean.defined() ? Tensors(2) : sweeps.moments(0);
   const Tensor y = sweeps.like_x();
-  if (sweeps.has_data()) {
-    sweeps.run(NormForward{{}, {settings}}, {sweeps.x(), residual},
-               {mean.defined() ? mean : own[0], mean.defined() ? variance : own[1], weight, bias},
-               {y});
+  if (!sweeps.has_data()) return joined({y}, mean.defined() ? Tensors(2) : sweeps.moments(0));
+  const Tensors own =
+      mean.defined() ? Tensors(2) : Tensors{sweeps.per_channel(), sweeps.per_channel()};
+  const auto normalising = sweeps.job(
+      NormForward{{}, {settings}}, {sweeps.x(), residual},
+      {mean.defined() ? mean : own[0], mean.defined() ? variance : own[1], weight, bias}, {y});
+  if (mean.defined()) {
+    run_on_device_of(x, normalising);
+  } else {
+    const auto [centres, moments] = sweeps.moments_job(0, own);
+    run_on_device_of(
+        x, ChainedSweeps<Moments, NormForward, ChannelCentres>{moments, normalising, centres});
   }
   return joined({y}, own);
 }
@@ -88,12 +95,17 @@ Tensors differentiate(const Saved& saved, int64_t wanted, const Tensors& tangent
 
   Tensors sums{sweeps.per_channel(), sweeps.per_channel()};
   if (IsDual) sums.append({sweeps.per_channel(), sweeps.per_channel()});
-  sweeps.run(NormSums<IsDual>{{}, {settings}}, inputs, joined(values, slopes),
-             {fixed ? results[1] : Tensor(), results[0]}, sums);
+  const auto summing = sweeps.job(NormSums<IsDual>{{}, {settings}}, inputs, joined(values, slopes),
+                                  {fixed ? results[1] : Tensor(), results[0]}, sums);
   if (!fixed && results[1].defined()) {
     values.append({sums[0], sums[1]});
     if (IsDual) slopes.append({sums[2], sums[3]});
-    sweeps.run(NormBackward<IsDual>{{}, {settings}}, inputs, joined(values, slopes), {results[1]});
+    const auto correcting = sweeps.job(NormBackward<IsDual>{{}, {settings}}, inputs,
+                                       joined(values, slopes), {results[1]});
+    run_on_device_of(
+        x, ChainedSweeps<NormSums<IsDual>, NormBackward<IsDual>>{summing, correcting, {}});
+  } else {
+    run_on_device_of(x, summing);
   }
   for (const int n : {2, 3}) {
     if (results[n].defined())

@@ -3,10 +3,12 @@
 
 namespace torchops {
 
-TORCHOPS_BATCH_NORM(Cpu);
+TORCHOPS_BATCH_NORM_FORWARD(Cpu);
+TORCHOPS_BATCH_NORM_BACKWARD(Cpu, false);
+TORCHOPS_BATCH_NORM_BACKWARD(Cpu, true);
 
 void run(Cpu /*device*/, const ChannelCentres& job) {
-  for (int64_t channel = 0; channel < job.sweep.channels; ++channel) job(channel);
+  for (int64_t channel = 0; channel < job.channels; ++channel) job(channel);
 }
 
 }  // namespace torchops

@@ -3,8 +3,10 @@
 
 namespace torchops {
 
-TORCHOPS_BATCH_NORM(const Gpu&);
+TORCHOPS_BATCH_NORM_FORWARD(const Gpu&);
+TORCHOPS_BATCH_NORM_BACKWARD(const Gpu&, false);
+TORCHOPS_BATCH_NORM_BACKWARD(const Gpu&, true);
 
-void run(const Gpu& gpu, const ChannelCentres& job) { for_each(gpu, job.sweep.channels, job); }
+void run(const Gpu& gpu, const ChannelCentres& job) { for_each(gpu, job.channels, job); }
 
 }  // namespace torchops

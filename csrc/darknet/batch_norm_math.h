@@ -12,12 +12,14 @@ namespace torchops {
 // A typical value of each channel: the median of five of its elements. Sums taken from there lose
 // nothing to a large mean, and unlike the first element it is not moved by an outlier.
 struct ChannelCentres {
-  Sweep sweep;  // the first input is x
+  DType dtype;
+  int64_t rows, channels, inner;
+  const void* x;
   void* centres;
 
   TORCHOPS_INLINE void operator()(int64_t channel) const {
     constexpr int kSamples = 5;
-    const int64_t count = sweep.rows * sweep.inner;
+    const int64_t count = rows * inner;
     double samples[kSamples];
     TORCHOPS_UNROLL
     for (int n = 0; n < kSamples; ++n) {
@@ -25,9 +27,8 @@ struct ChannelCentres {
       const double turn = 0.381966011 * (n + 1);
       const auto i =
           static_cast<int64_t>((turn - static_cast<int>(turn)) * static_cast<double>(count));
-      const int64_t row = i / sweep.inner;
-      samples[n] = load_as<double>(sweep.inputs[0].data, sweep.dtype,
-                                   (row * (sweep.channels - 1) + channel) * sweep.inner + i);
+      const int64_t row = static_cast<int64_t>(static_cast<double>(i) / static_cast<double>(inner));
+      samples[n] = load_as<double>(x, dtype, (row * (channels - 1) + channel) * inner + i);
     }
     TORCHOPS_UNROLL
     for (int n = 0; n < 3 * (kSamples - 1); ++n) {
@@ -36,7 +37,7 @@ struct ChannelCentres {
       samples[i + 1] = greater(samples[i], samples[i + 1]);
       samples[i] = low;
     }
-    store_as(centres, sweep.dtype == DType::float64 ? DType::float64 : DType::float32, channel,
+    store_as(centres, dtype == DType::float64 ? DType::float64 : DType::float32, channel,
              is_finite(samples[2]) ? samples[2] : 0);
   }
 };
@@ -200,15 +201,16 @@ struct NormBackward : SweepCounts<2 + IsDual, 6 << IsDual, 1, 0, 1 + IsDual>,
   }
 };
 
-#define TORCHOPS_BATCH_NORM(Device)                                \
-  template void run(Device, const MapSweep<Moments>&);             \
-  template void run(Device, const MapSweep<MomentTangents>&);      \
-  template void run(Device, const MapSweep<MomentsBackward>&);     \
-  template void run(Device, const MapSweep<RunningUpdate>&);       \
-  template void run(Device, const MapSweep<NormForward>&);         \
-  template void run(Device, const MapSweep<NormSums<false>>&);     \
-  template void run(Device, const MapSweep<NormSums<true>>&);      \
-  template void run(Device, const MapSweep<NormBackward<false>>&); \
-  template void run(Device, const MapSweep<NormBackward<true>>&)
+#define TORCHOPS_BATCH_NORM_FORWARD(Device)                    \
+  template void run(Device, const MapSweep<Moments>&);         \
+  template void run(Device, const MapSweep<MomentTangents>&);  \
+  template void run(Device, const MapSweep<MomentsBackward>&); \
+  template void run(Device, const MapSweep<RunningUpdate>&);   \
+  template void run(Device, const MapSweep<NormForward>&);     \
+  template void run(Device, const ChainedSweeps<Moments, NormForward, ChannelCentres>&)
+
+#define TORCHOPS_BATCH_NORM_BACKWARD(Device, IsDual)              \
+  template void run(Device, const MapSweep<NormSums<(IsDual)>>&); \
+  template void run(Device, const ChainedSweeps<NormSums<(IsDual)>, NormBackward<(IsDual)>>&)
 
 }  // namespace torchops

@@ -29,7 +29,6 @@ TORCHOPS_INLINE void map_row(const Blocks& args, int64_t row, Stride stride, Inn
       if constexpr (std::is_same_v<Inner, Int<1>>) {
         TORCHOPS_SIMD
         for (int64_t x = 0; x < width; ++x) {
-          TORCHOPS_UNROLL
           for (int dx = 0; dx < stride; ++dx) cell(x, dx, 0);
         }
       } else {

@@ -22,29 +22,42 @@ class ChannelSweeps {
   }
 
   template <class Map>
+  MapSweep<Map> job(const Map& map, const Tensors& inputs, c10::ArrayRef<Tensor> parameters,
+                    const Tensors& outputs, const Tensors& sums = {}) const {
+    MapSweep<Map> result{map, sweep(), !sums.empty()};
+    for (size_t n = 0; n < inputs.size(); ++n)
+      result.sweep.inputs[n] = {held_.dense(inputs[n], format_)};
+    for (size_t n = 0; n < parameters.size(); ++n)
+      result.sweep.parameters[n] = {held_.dense(parameters[n]), dtype_of(parameters[n])};
+    for (size_t n = 0; n < outputs.size(); ++n) result.sweep.outputs[n] = {target_of(outputs[n])};
+    for (size_t n = 0; n < sums.size(); ++n)
+      result.sweep.sums[n] = {target_of(sums[n]), dtype_of(sums[n])};
+    return result;
+  }
+
+  template <class Map>
   void run(const Map& map, const Tensors& inputs, c10::ArrayRef<Tensor> parameters,
            const Tensors& outputs, const Tensors& sums = {}) const {
-    MapSweep<Map> job{map, sweep(), !sums.empty()};
-    Inputs held;
-    for (size_t n = 0; n < inputs.size(); ++n)
-      job.sweep.inputs[n] = {held.dense(inputs[n], format_)};
-    for (size_t n = 0; n < parameters.size(); ++n)
-      job.sweep.parameters[n] = {held.dense(parameters[n]), dtype_of(parameters[n])};
-    for (size_t n = 0; n < outputs.size(); ++n) job.sweep.outputs[n] = {target_of(outputs[n])};
-    for (size_t n = 0; n < sums.size(); ++n)
-      job.sweep.sums[n] = {target_of(sums[n]), dtype_of(sums[n])};
-    run_on_device_of(x_, job);
+    run_on_device_of(x_, job(map, inputs, parameters, outputs, sums));
+  }
+
+  // What fills `results` with the mean and the variance, once its prologue has run.
+  std::pair<ChannelCentres, MapSweep<Moments>> moments_job(double correction,
+                                                           const Tensors& results) const {
+    const Tensor centres = per_channel();
+    const Sweep shape = sweep();
+    return {{shape.dtype, shape.rows, shape.channels, shape.inner, x_.const_data_ptr(),
+             target_of(centres)},
+            job(Moments{{}, count(), divisor(correction)}, {x_}, centres, {}, results)};
   }
 
   // The mean and the variance, which are NaN without values.
   Tensors moments(double correction) const {
     Tensors results{per_channel(), per_channel()};
     if (has_data()) {
-      const Tensor centres = per_channel();
-      ChannelCentres job{sweep(), target_of(centres)};
-      job.sweep.inputs[0] = {x_.const_data_ptr()};
-      run_on_device_of(x_, job);
-      run(Moments{{}, count(), divisor(correction)}, {x_}, centres, {}, results);
+      const auto [centres, sums] = moments_job(correction, results);
+      run_on_device_of(x_, centres);
+      run_on_device_of(x_, sums);
     } else if (!x_.is_meta()) {
       for (const Tensor& result : results) result.fill_(std::numeric_limits<double>::quiet_NaN());
     }
@@ -64,6 +77,7 @@ class ChannelSweeps {
 
   Tensor x_;
   at::MemoryFormat format_;
+  mutable Inputs held_;
 };
 
 // The dimensions that statistics run over.

@@ -1,5 +1,4 @@
 // Darknet's element-wise layers: checks and registration.
-#include <ATen/ops/constant_pad_nd.h>
 
 #include "core/pointwise_operator.h"
 #include "darknet/elementwise_math.h"
@@ -123,29 +122,39 @@ Tensor add_activate(const Tensor& a, const Tensor& b, const Tensor& c, Name acti
   return fused(a, b, c, std::string(activation))[0];
 }
 
-// `source` on the grid of x, with zeros where it has nothing.
-Tensor aligned_source(const Checks& check, const Tensor& x, Tensor source) {
-  const auto ratio = [](const SymInt& a, const SymInt& b) {
-    return b == 0 ? SymInt(1) : (a / b).max(1);
-  };
-  const SymInt down = ratio(source.sym_size(3), x.sym_size(3));
-  const SymInt up = ratio(x.sym_size(3), source.sym_size(3));
-  check.that(down == ratio(source.sym_size(2), x.sym_size(2)) &&
-                 up == ratio(x.sym_size(2), source.sym_size(2)),
-             "expected a source whose height and width have the same ratio to those of x, ",
-             x.sym_sizes(), ", but got ", source.sym_sizes());
-  if (source.sym_size(1) > x.sym_size(1)) source = source.narrow_symint(1, 0, x.sym_size(1));
+// The cells that a shortcut pairs: every few of the larger image, and all of the smaller.
+Tensor paired_cells(Tensor image, c10::SymIntArrayRef other) {
+  const c10::SymDimVector own(image.sym_sizes());
+  image = image.narrow_symint(1, 0, own[1].min(other[1]));
   for (const int dim : {2, 3}) {
-    if (source.sym_size(dim) == x.sym_size(dim)) continue;
-    const SymInt count = source.sym_size(dim).min(x.sym_size(dim));
-    source = source.slice_symint(dim, 0, count * down, down);
-    if (count == x.sym_size(dim)) continue;
-    c10::SymDimVector sizes(source.sym_sizes());
-    sizes[dim] = x.sym_size(dim);
-    source = source.new_zeros_symint(sizes).slice_scatter_symint(source, dim, 0, count * up, up);
+    const SymInt step = (own[dim] / other[dim].max(1)).max(1);
+    image = image.slice_symint(dim, 0, own[dim].min(other[dim]) * step, step);
   }
-  const SymInt missing = x.sym_size(1) - source.sym_size(1);
-  return missing == 0 ? source : at::constant_pad_nd_symint(source, {0, 0, 0, 0, 0, missing});
+  return image;
+}
+
+void check_alignment(const Tensor& x, const std::vector<SymInt>& sizes) {
+  constexpr Checks check("shortcut");
+  check.floating("source", x);
+  check.rank("source", x, 4, 4, "[B, C, H, W]");
+  check.that(sizes.size() == 4 && sizes[0] == x.sym_size(0),
+             "expected source with the batch of x, ", c10::SymIntArrayRef(sizes), ", but got ",
+             x.sym_sizes());
+}
+
+// x on a grid of other sizes, with zeros where it has nothing. Its transpose is the way back.
+Tensor align(const Tensor& x, const std::vector<SymInt>& sizes) {
+  check_alignment(x, sizes);
+  Tensor y = empty(sizes, x.options(), x.suggest_memory_format());
+  if (!y.is_meta()) paired_cells(y.zero_(), x.sym_sizes()).copy_(paired_cells(x, sizes));
+  return y;
+}
+
+Tensor align_reference(const Tensor& x, const std::vector<SymInt>& sizes) {
+  check_alignment(x, sizes);
+  Tensor y = x.new_zeros_symint(sizes);
+  paired_cells(y, x.sym_sizes()).copy_(paired_cells(x, sizes));
+  return y;
 }
 
 Tensor shortcut(const Tensor& x, const Tensor& source, Name activation) {
@@ -158,7 +167,18 @@ Tensor shortcut(const Tensor& x, const Tensor& source, Name activation) {
               "[B, C, H, W]");
   check.dtype("source", source, {x.scalar_type()});
   activation_named(check, activation);
-  return add_activate(x, aligned_source(check, x, source), {}, activation);
+  static const Call aligned("_align");
+  const auto ratio = [&](int dim) {
+    return x.sym_size(dim).max(source.sym_size(dim)) /
+           x.sym_size(dim).min(source.sym_size(dim)).max(1);
+  };
+  const bool same = x.sym_sizes() == source.sym_sizes();
+  check.that(
+      same || (ratio(2) == ratio(3) && (ratio(2) == 1 || (x.sym_size(2) < source.sym_size(2)) ==
+                                                             (x.sym_size(3) < source.sym_size(3)))),
+      "expected a source whose height and width have the same ratio to those of x, ", x.sym_sizes(),
+      ", but got ", source.sym_sizes());
+  return add_activate(x, same ? source : aligned(source, x.sym_sizes())[0], {}, activation);
 }
 
 Tensor mask_fill(const Tensor& x, const Tensor& mask, const at::Scalar& mask_value,
@@ -217,6 +237,11 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
                    ("add_activate" + activated("(Tensor a, Tensor b, Tensor? c=None")).c_str(),
                    add_activate)
       .promoting({"a", "b", "c"});
+  const Definition aligning =
+      define(library, "_align(Tensor x, SymInt[] y_size) -> Tensor", align, align_reference);
+  define(library, "_align_back(Tensor y, SymInt[] x_size) -> Tensor", align, align_reference)
+      .transposed_by("_align");
+  aligning.transposed_by("_align_back");
   define_composite(library, ("shortcut" + activated("(Tensor x, Tensor source")).c_str(), shortcut)
       .promoting({"x", "source"});
 

@@ -8,6 +8,7 @@ TORCHOPS_ROW_PROGRAM(const Gpu&, Softmax);
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kTreeThreads = 640;
 
 // Threads along y share a softmax whose elements lie `stride` apart; those along x take its
 // neighbours. Its indices are thus multiples of the stride.
@@ -53,7 +54,11 @@ struct ColumnTeam {
 template <int Pass, class T, class Index>
 __global__ void __launch_bounds__(2 * kThreads)
     softmax_columns_kernel(const __grid_constant__ SegmentedSoftmax args, DivisorOf<Index> by_inner,
-                           DivisorOf<Index> by_segments) {
+                           DivisorOf<Index> by_segments, Lookahead x_ahead, Lookahead grad_ahead) {
+  if (threadIdx.y == 0) {
+    x_ahead.fetch();
+    grad_ahead.fetch();
+  }
   const int64_t count = args.outer * args.segments * args.inner;
   Index outer = static_cast<Index>(min(global_thread(), count - 1));
   const Index column = by_inner.split(outer);
@@ -70,14 +75,14 @@ __global__ void __launch_bounds__(2 * kThreads)
 // A block stages one contiguous row of a tree, and replaces it by its results. A thread takes a
 // small segment alone, and its warp takes a large one together.
 template <int Pass, class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kTreeThreads, Pass == 2 || sizeof(T) == 8 ? 1 : 3)
     softmax_tree_kernel(const __grid_constant__ SegmentedSoftmax args, int span, Lookahead x_ahead,
                         Lookahead grad_ahead) {
   constexpr int kLargestAlone = 16;
   const int bytes = args.length * sizeof(T);
   const int64_t first = int64_t{blockIdx.x} * bytes;
   const auto stage = [&](int slot, const void* data) {
-    return fetch_span<kThreads>(shared_memory() + slot * span, data, first, bytes);
+    return fetch_span<kTreeThreads>(shared_memory() + slot * span, data, first, bytes);
   };
   SegmentedSoftmax staged = args;
   staged.x.value = staged.y = stage(0, args.x.value);
@@ -87,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
   grad_ahead.fetch();
   finish_fetches();
   const int lane = threadIdx.x % kWarp;
-  for (int base = threadIdx.x - lane; base < args.segments; base += kThreads) {
+  for (int base = threadIdx.x - lane; base < args.segments; base += kTreeThreads) {
     const int segment = min(base + lane, args.segments - 1);
     TORCHOPS_DEVICE_CHECK(args.is_valid(segment),
                           "tree_softmax: bounds must rise from 0 to the length of x along dim");
@@ -104,25 +109,29 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   __syncthreads();
-  if (args.y != nullptr) store_span<kThreads>(shared_memory(), args.y, first, bytes);
+  if (args.y != nullptr) store_span<kTreeThreads>(shared_memory(), args.y, first, bytes);
   if (args.grad_x != nullptr)
-    store_span<kThreads>(shared_memory() + span, args.grad_x, first, bytes);
+    store_span<kTreeThreads>(shared_memory() + span, args.grad_x, first, bytes);
 }
 
 template <int Pass, class T>
 void run_pass(const Gpu& gpu, const SegmentedSoftmax& args) {
   constexpr int kShortestStaged = 512;
   const int64_t span = span_bytes(int64_t{args.length} * sizeof(T));
+  const auto ahead = [&](const void* data, int64_t blocks) {
+    return data == nullptr
+               ? Lookahead()
+               : Lookahead(gpu, data, args.outer * args.length * args.inner * sizeof(T), blocks);
+  };
   if (args.bounds != nullptr && args.inner == 1 && args.length >= kShortestStaged &&
       (Pass + 1) * span <= gpu.shared_bytes) {
-    const int64_t bytes = args.outer * args.length * sizeof(T);
     return launch(gpu, softmax_tree_kernel<Pass, T>,
-                  {args.outer, kThreads, static_cast<size_t>((Pass + 1) * span)}, args,
-                  static_cast<int>(span), Lookahead(gpu, args.x.value, bytes, args.outer),
-                  Pass == 0 ? Lookahead() : Lookahead(gpu, args.grad_y, bytes, args.outer));
+                  {args.outer, kTreeThreads, static_cast<size_t>((Pass + 1) * span)}, args,
+                  static_cast<int>(span), ahead(args.x.value, args.outer),
+                  ahead(args.grad_y, args.outer));
   }
   // Few elements to a thread keep what it reads again in the first-level cache.
-  const int sharers = args.bounds != nullptr ? 1 : power_of_two_for(args.length / 12, 16);
+  const int sharers = args.bounds != nullptr ? 1 : power_of_two_for(args.length / 24, 16);
   const dim3 threads(std::max(kThreads / sharers, kWarp), sharers);
   const int64_t count = args.outer * args.segments * args.inner;
   const Grid grid{ceil_div(count, threads.x), threads,
@@ -130,7 +139,7 @@ void run_pass(const Gpu& gpu, const SegmentedSoftmax& args) {
   const auto go = [&](auto index) {
     using By = DivisorOf<decltype(index)>;
     launch(gpu, softmax_columns_kernel<Pass, T, decltype(index)>, grid, args, By(args.inner),
-           By(args.segments));
+           By(args.segments), ahead(args.x.value, grid.blocks), ahead(args.grad_y, grid.blocks));
   };
   count <= INT_MAX ? go(int{}) : go(int64_t{});
 }

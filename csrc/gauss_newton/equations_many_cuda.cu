@@ -353,28 +353,33 @@ __device__ __forceinline__ void multiply_tiles(float* rows, int row_count,
     }
   };
   float sums[Down][kAcross][4] = {};
-  float next[kAcross][2];
-  load_factors(0, next);
+  // The factors come from L2, so they are asked for several steps ahead.
+  constexpr int kAhead = Down == 1 ? 1 : 3;
+  float next[kAhead][kAcross][2];
+  TORCHOPS_UNROLL
+  for (int u = 0; u < kAhead; ++u) load_factors(min(8 * u, depth - 8), next[u]);
+  int starts[Down][2];
+  TORCHOPS_UNROLL
+  for (int i = 0; i < 2 * Down; ++i)
+    starts[i / 2][i % 2] =
+        min(top + i / 2 * row_step + group + i % 2 * 8, row_count - 1) * tiling.stride + member;
 #pragma unroll 1
-  for (int p = 0; p < depth; p += 8) {
-    SplitFloats<2> b[kAcross];
+  for (int p = 0; top < row_count && p < depth;) {
     TORCHOPS_UNROLL
-    for (int n = 0; n < kAcross; ++n) b[n] = SplitFloats<2>(next[n]);
-    load_factors(min(p + 8, depth - 8), next);
-    TORCHOPS_UNROLL
-    for (int m = 0; m < Down; ++m) {
-      if (top + m * row_step >= row_count) break;
-      float loaded[4];
+    for (int u = 0; u < kAhead; ++u, p += 8) {
+      if (p >= depth) break;
+      SplitFloats<2> b[kAcross];
       TORCHOPS_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        loaded[i] =
-            rows[min(top + m * row_step + group + i % 2 * 8, row_count - 1) * tiling.stride + p +
-                 member + i / 2 * 4];
-      }
-      const SplitFloats<4> a(loaded);
+      for (int n = 0; n < kAcross; ++n) b[n] = SplitFloats<2>(next[u][n]);
+      load_factors(min(p + 8 * kAhead, depth - 8), next[u]);
+      // Tiles past the edges repeat the last, since branches here would keep products from
+      // overlapping.
       TORCHOPS_UNROLL
-      for (int n = 0; n < kAcross; ++n) {
-        if (n == 0 || left + n * warps_across * 8 < tiling.width) multiply_add(a, b[n], sums[m][n]);
+      for (int m = 0; m < Down; ++m) {
+        const SplitFloats<4> a({rows[starts[m][0] + p], rows[starts[m][1] + p],
+                                rows[starts[m][0] + p + 4], rows[starts[m][1] + p + 4]});
+        TORCHOPS_UNROLL
+        for (int n = 0; n < kAcross; ++n) multiply_add(a, b[n], sums[m][n]);
       }
     }
   }
@@ -423,7 +428,6 @@ __global__ void __launch_bounds__(kBackwardThreads, 2)
   factors += int64_t{blockIdx.x / tiles_per_problem} * depth * tiling.width;
   const Rows<S> rows = tile.rows(0);
 
-  wait_for_previous_kernel();
   tile.template start_fetch<kBackwardThreads>();
   finish_fetches();
   if (args.weight.value != nullptr) {
@@ -443,6 +447,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 2)
     };
   });
   __syncthreads();
+  wait_for_previous_kernel();
   if constexpr (std::is_same_v<PartOf<S>, float>) {
     multiply_rows_on_tensor_cores(rows.data, tile.real_rows(), factors, depth, tiling);
   } else {

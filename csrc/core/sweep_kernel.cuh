@@ -1,0 +1,358 @@
+// The element-wise kernel on the GPU. A thread keeps one pack of columns, and so its parameters and
+// sums, while it walks down the rows. Packs may straddle channels, so odd planes stay 16 bytes
+// wide.
+#pragma once
+
+#include "core/cuda.cuh"
+#include "core/sweep.h"
+
+namespace torchops {
+namespace detail {
+
+constexpr int kSweepThreads = 256;
+
+struct GpuTiling {
+  int across, down;  // threads
+  int64_t columns;
+  int64_t last_row_columns;  // a flat tensor is cut into rows, of which the last may be short
+  int block_rows;
+  bool finishes;  // whether a block holds whole sums
+  Divisor by_across, by_tiles, by_splits, by_inner;
+  PartialSums partials;
+};
+
+// Maps with many operands take narrower packs, to stay within their registers.
+template <class Map, class T>
+constexpr int kSweepPack = sizeof(T) == 8                                  ? 1
+                           : Map::inputs + Map::parameters + Map::sums > 7 ? 4
+                                                                           : kPackSize<T>;
+
+template <class Map, class T, int V>
+constexpr int kRowsAhead = std::clamp<int>((V == 1 ? 56 : 72) / (Map::inputs * V * sizeof(T)), 1,
+                                           V == 1 && Map::inputs < 3 ? 8 : 4);
+
+template <int Order, class R>
+__device__ __noinline__ Activated<R> activate_one(Activation kind, R x) {
+  Activated<R> result{};
+  with_activation(
+      kind, [&](const auto& function) { result = Activated<R>::template of<Order>(function, x); });
+  return result;
+}
+
+// Only the activations of real networks are inlined, which keeps kernels small.
+template <int Order, class R, int V>
+__device__ __forceinline__ void activate(Activation kind, const R (&x)[V],
+                                         Activated<R> (&result)[V]) {
+  const auto all = [&](const auto& function) {
+    TORCHOPS_UNROLL
+    for (int v = 0; v < V; ++v) result[v] = Activated<R>::template of<Order>(function, x[v]);
+  };
+  if constexpr (std::is_same_v<R, float>) {
+    if (kind == Activation::mish) return with_activation(Activation::mish, all);
+    if (kind == Activation::leaky) return with_activation(Activation::leaky, all);
+    if (kind == Activation::linear) return with_activation(Activation::linear, all);
+    if (kind == Activation::relu) return with_activation(Activation::relu, all);
+    if (kind == Activation::swish) return with_activation(Activation::swish, all);
+    if (kind == Activation::logistic) return with_activation(Activation::logistic, all);
+    if (kind == Activation::tanh) return with_activation(Activation::tanh, all);
+  }
+  TORCHOPS_UNROLL
+  for (int v = 0; v < V; ++v) result[v] = activate_one<Order>(kind, x[v]);
+}
+
+// Maps one pack of each input, with parameters_of(v), and calls add(v, sum, term) for its terms.
+template <class Map, class T, int V, class Parameters, class Add>
+__device__ __forceinline__ void map_pack(const Map& map, const Pack<T, V> (&packs)[Map::inputs],
+                                         const Parameters& parameters_of,
+                                         RealOf<T> (&out)[slots(Map::outputs)][V], const Add& add) {
+  using R = RealOf<T>;
+  R in[V][Map::inputs];
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V * Map::inputs; ++i) in[i % V][i / V] = widen(packs[i / V], i % V);
+  Activated<R> activated[V];
+  if constexpr (Map::order != kNoActivation) {
+    R arguments[V];
+    TORCHOPS_UNROLL
+    for (int v = 0; v < V; ++v) arguments[v] = map.argument(in[v], parameters_of(v));
+    activate<Map::order>(map.activation, arguments, activated);
+  }
+  TORCHOPS_UNROLL
+  for (int v = 0; v < V; ++v) {
+    R results[slots(Map::outputs)] = {};
+    R terms[slots(Map::sums)];
+    map(in[v], parameters_of(v), activated[v], results, terms);
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Map::outputs; ++n) out[n][v] = results[n];
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Map::sums; ++n) add(v, n, terms[n]);
+  }
+}
+
+__device__ __forceinline__ int64_t channel_of(const Sweep& sweep, const GpuTiling& tiling,
+                                              int64_t column) {
+  return tiling.columns <= INT_MAX ? tiling.by_inner.quotient(static_cast<int>(column))
+                                   : column / sweep.inner;
+}
+
+// A pack holds adjacent channels, or else at most two.
+template <class T, int N, int V, class R>
+__device__ __forceinline__ void load_parameters(const Sweep& sweep, const GpuTiling& tiling,
+                                                int group, int64_t column,
+                                                R (&values)[V][slots(N)]) {
+  const int64_t channel = channel_of(sweep, tiling, column);
+  const int in_first = static_cast<int>(min((channel + 1) * sweep.inner - column, int64_t{V}));
+  const int64_t at = group * sweep.channels + channel;
+  TORCHOPS_UNROLL
+  for (int n = 0; n < N; ++n) {
+    R loaded[V] = {};
+    const auto load = [&](const auto& reader) {
+      if (V == 1 || sweep.inner == 1) return reader.load(at, loaded);
+      const R first = reader[at];
+      const R second = reader[at + (in_first < V)];
+      TORCHOPS_UNROLL
+      for (int v = 0; v < V; ++v) loaded[v] = v < in_first ? first : second;
+    };
+    const Input source{sweep.parameters[n].data};
+    if (source.value != nullptr)
+      sizeof(T) == 2 && sweep.parameters[n].dtype == kDTypeOf<T> ? load(Reader<R, T>(source))
+                                                                 : load(Reader<R, R>(source));
+    TORCHOPS_UNROLL
+    for (int v = 0; v < V; ++v) values[v][n] = loaded[v];
+  }
+}
+
+// Adds up a block's sums: first down its rows of threads, then along each channel's columns.
+template <class Map, class R, int V>
+__device__ __forceinline__ void reduce_block(const Map& map, const Sweep& sweep,
+                                             const GpuTiling& tiling, int group, int split,
+                                             int tile, int y, R (&sums)[V][Map::sums],
+                                             R* partials) {
+  constexpr int N = Map::sums;
+  R* exchange = shared_memory<R>();  // [N, threads, V]
+  const auto slot = [&](int n, int thread) { return exchange + (n * kSweepThreads + thread) * V; };
+  const auto publish = [&] {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < N * V; ++i) slot(i / V, threadIdx.x)[i % V] = sums[i % V][i / V];
+  };
+  for (int height = tiling.down; height > 1;) {
+    const int kept = (height + 1) / 2;
+    if (y >= kept && y < height) publish();
+    __syncthreads();
+    if (y + kept < height) {
+      TORCHOPS_UNROLL
+      for (int i = 0; i < N * V; ++i)
+        sums[i % V][i / V] += slot(i / V, threadIdx.x + kept * tiling.across)[i % V];
+    }
+    height = kept;
+  }
+  const int64_t first = tile * tiling.partials.tile_columns;
+  const int columns = static_cast<int>(min(tiling.columns - first, tiling.partials.tile_columns));
+  R* target = partials + tiling.partials.at(group, split, tile, 0) * N;
+  if (y == 0) publish();
+  __syncthreads();
+
+  const int64_t first_channel = channel_of(sweep, tiling, first);
+  const int channels =
+      static_cast<int>(channel_of(sweep, tiling, first + columns - 1) - first_channel) + 1;
+  const int lanes = sweep.inner < 16 ? 1 : sweep.inner < 256 ? 8 : kWarp;
+  for (int base = 0; base < channels; base += blockDim.x / lanes) {
+    const int64_t channel = first_channel + base + threadIdx.x / lanes;
+    const int begin =
+        static_cast<int>(min(max(channel * sweep.inner - first, int64_t{0}), int64_t{columns}));
+    const int end = static_cast<int>(min((channel + 1) * sweep.inner - first, int64_t{columns}));
+    R totals[N] = {};
+    for (int i = begin + threadIdx.x % lanes; i < end; i += lanes) {
+      TORCHOPS_UNROLL
+      for (int n = 0; n < N; ++n) totals[n] += slot(n, 0)[i];
+    }
+    sum_over_lanes(totals, lanes);
+    if (begin >= end || threadIdx.x % lanes != 0) continue;
+    if (tiling.finishes) {
+      map.finish(sweep, group * sweep.channels + channel, totals);
+    } else {
+      TORCHOPS_UNROLL
+      for (int n = 0; n < N; ++n) target[channel * N + n] = totals[n];
+    }
+  }
+}
+
+template <class Map, class T, int V>
+__global__ void __launch_bounds__(kSweepThreads)
+    sweep_kernel(const __grid_constant__ MapSweep<Map> job,
+                 const __grid_constant__ GpuTiling tiling, RealOf<T>* partials) {
+  using R = RealOf<T>;
+  constexpr int kAhead = kRowsAhead<Map, T, V>;
+  const Sweep& sweep = job.sweep;
+  int group = blockIdx.x;
+  const int tile = tiling.by_tiles.split(group);
+  const int split = tiling.by_splits.split(group);
+  int y = threadIdx.x;
+  const int x = tiling.by_across.split(y);
+  const int64_t column = (int64_t{tile} * tiling.across + x) * V;
+  const int64_t first_row = int64_t{split} * tiling.block_rows;
+  const int rows = static_cast<int>(min(
+      sweep.rows - (column >= tiling.last_row_columns) - first_row, int64_t{tiling.block_rows}));
+  R sums[V][slots(Map::sums)] = {};
+  if (Map::sums > 0) let_next_kernel_start();
+  if (y < tiling.down && column < tiling.columns) {
+    // The block's corner is uniform, and positions within a block fit 32 bits.
+    const int64_t origin = (group * sweep.rows + first_row) * tiling.columns;
+    const auto address = [&](auto* data, int parts, int row) {
+      const auto pitch = static_cast<unsigned>(tiling.columns) * parts;
+      return shifted(data + (origin * parts + tile * tiling.partials.tile_columns),
+                     row * pitch + x * V);
+    };
+    R parameters[V][slots(Map::parameters)];
+    Pack<T, V> packs[kAhead][Map::inputs] = {};
+    const auto load = [&](int row) {
+      TORCHOPS_UNROLL
+      for (int n = 0; n < Map::inputs; ++n) {
+        const T* data = static_cast<const T*>(sweep.inputs[n].data);
+        if (data == nullptr) continue;
+        TORCHOPS_UNROLL
+        for (int u = 0; u < kAhead; ++u) {
+          packs[u][n] = load_pack<V>(
+              address(data, Map::input_parts(n), min(row + u * tiling.down, rows - 1)));
+        }
+      }
+    };
+    if (y < rows) load(y);
+    if constexpr (Map::parameters > 0)
+      load_parameters<T, Map::parameters>(sweep, tiling, group, column, parameters);
+    if constexpr (Map::prepares) {
+      TORCHOPS_UNROLL
+      for (int v = 0; v < V; ++v) job.map.prepare(parameters[v]);
+    }
+#pragma unroll 1
+    for (int row = y; row < rows;) {
+      TORCHOPS_UNROLL
+      for (int u = 0; u < kAhead; ++u, row += tiling.down) {
+        if (u > 0 && row >= rows) break;
+        R out[slots(Map::outputs)][V];
+        map_pack(
+            job.map, packs[u], [&](int v) { return parameters[v]; }, out,
+            [&](int v, int n, R term) { sums[v][n] += term; });
+        TORCHOPS_UNROLL
+        for (int n = 0; n < Map::outputs; ++n) {
+          T* data = static_cast<T*>(sweep.outputs[n].data);
+          if (data != nullptr) store(address(data, Map::output_parts(n), row), out[n]);
+        }
+      }
+      if (row < rows) load(row);
+    }
+  }
+  if constexpr (Map::sums > 0) {
+    if (job.summing) reduce_block(job.map, sweep, tiling, group, split, tile, y, sums, partials);
+  }
+}
+
+// Threads along x take channels, and those along y share a channel's partial sums.
+template <class Map, class R>
+__global__ void __launch_bounds__(512)
+    finish_sweep_kernel(const __grid_constant__ MapSweep<Map> job, PartialSums layout,
+                        const R* partials) {
+  constexpr int N = Map::sums;
+  const Sweep& sweep = job.sweep;
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const bool active = index < sweep.groups * sweep.channels;
+  const int64_t group = index / sweep.channels;
+  const int64_t channel = index - group * sweep.channels;
+  const int64_t first_tile = layout.first_tile(sweep, channel);
+  const auto tiles = static_cast<unsigned>(layout.last_tile(sweep, channel) - first_tile + 1);
+  const unsigned count = active ? tiles * layout.splits : 0;
+  R totals[N] = {};
+  wait_for_previous_kernel();
+#pragma unroll 4
+  for (unsigned i = threadIdx.y; i < count; i += blockDim.y) {
+    const R* partial = partials + layout.at(group, i / tiles, first_tile + i % tiles, channel) * N;
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n) totals[n] += partial[n];
+  }
+  R* exchange = shared_memory<R>() + (threadIdx.y * blockDim.x + threadIdx.x) * N;
+  for (int half = blockDim.y / 2; half > 0; half /= 2) {
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n) {
+      if (threadIdx.y >= half && threadIdx.y < 2 * half) exchange[n] = totals[n];
+    }
+    __syncthreads();
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N; ++n) {
+      if (threadIdx.y < half) totals[n] += exchange[half * blockDim.x * N + n];
+    }
+  }
+  if (active && threadIdx.y == 0) job.map.finish(sweep, index, totals);
+}
+
+struct SweepShape {
+  int pack, rows_ahead;
+  bool has_parameters, summing;
+  int resident;
+};
+
+GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape);
+bool allows_packs(const Sweep& sweep, int pack);
+
+// For the kernel of channel_teams.cuh. A size of zero declines.
+struct TeamTiling {
+  int size, size_bits, blocks;
+  int pieces, pitch;
+  Divisor by_row;
+};
+
+TeamTiling team_tiling(const Gpu& gpu, const Sweep& sweep, int pack, bool clusters);
+
+template <class Map, class T, int V>
+void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_columns) {
+  using R = RealOf<T>;
+  const Sweep& sweep = job.sweep;
+  const auto kernel = sweep_kernel<Map, T, V>;
+  const size_t shared = job.summing ? sizeof(R) * Map::sums * kSweepThreads * V : 0;
+  const bool large =
+      sweep.groups * sweep.rows * sweep.columns() > gpu.multiprocessors * kSweepThreads * V;
+  const int resident = job.summing && large ? resident_blocks(gpu, kernel, kSweepThreads, shared)
+                                            : 4 * gpu.multiprocessors;
+  GpuTiling tiling =
+      gpu_tiling(sweep, {V, kRowsAhead<Map, T, V>, Map::parameters > 0, job.summing, resident});
+  tiling.last_row_columns = last_row_columns;
+  const PartialSums& layout = tiling.partials;
+  const bool second_stage = job.summing && !tiling.finishes;
+  const auto partials =
+      second_stage ? allocate_scratch(gpu, sizeof(R) * Map::sums * layout.size(sweep)) : nullptr;
+  launch(gpu, kernel,
+         {sweep.groups * layout.splits * layout.tiles,
+          static_cast<unsigned>(round_up(tiling.across * tiling.down, kWarp)), shared},
+         job, tiling, static_cast<R*>(partials.get()));
+  if constexpr (Map::sums > 0) {
+    if (!second_stage) return;
+    const int adders =
+        power_of_two_for(layout.splits * ceil_div(sweep.inner, layout.tile_columns) / 4, 128);
+    const dim3 threads(std::max(128 / adders, 4), adders);
+    launch(gpu, finish_sweep_kernel<Map, R>,
+           {ceil_div(sweep.groups * sweep.channels, threads.x), threads,
+            sizeof(R) * Map::sums * threads.x * adders, 1, /*overlapped=*/true},
+           job, layout, static_cast<const R*>(partials.get()));
+  }
+}
+
+// Without channels the tensors are one run: whole packs as rows, and then the few elements left.
+template <class Map, class T, int V>
+void launch_flat(const Gpu& gpu, MapSweep<Map> job) {
+  Sweep& sweep = job.sweep;
+  const int64_t count = sweep.inner;
+  const int64_t packed = count / V * V;
+  sweep.inner = std::min<int64_t>(packed, kSweepThreads * V);
+  sweep.rows = ceil_div(packed, sweep.inner);
+  launch_sweep<Map, T, V>(gpu, job, packed - (sweep.rows - 1) * sweep.inner);
+  if (packed == count) return;
+  for (auto& input : sweep.inputs)
+    input.data = input.data ? static_cast<const T*>(input.data) + packed : nullptr;
+  for (auto& output : sweep.outputs)
+    output.data = output.data ? static_cast<T*>(output.data) + packed : nullptr;
+  sweep.rows = 1;
+  sweep.inner = count - packed;
+  launch_sweep<Map, T, 1>(gpu, job, sweep.inner);
+}
+
+}  // namespace detail
+
+}  // namespace torchops
