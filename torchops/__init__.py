@@ -1,5 +1,6 @@
 """Fused operators with derivatives of any order, which work under torch.compile."""
 
+from torchops import darknet
 from torchops.adam import Adam, adam_update_
 from torchops.alignment import AlignmentResult, DenseAlignment
 from torchops.cells import ConvLSTMCell, LayerNormLSTMCell, LSTMCell
@@ -100,6 +101,7 @@ __all__ = [
     "concat4",
     "conv_lstm_gates",
     "cross_entropy_error",
+    "darknet",
     "equation_construction",
     "fix_nonfinite_",
     "flatten",
