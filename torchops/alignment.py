@@ -124,7 +124,7 @@ class DenseAlignment(nn.Module):
             source: `[B, C, H, W]` images from 0 to 1, or features; or a list with one tensor per
                 level, finest first, each `[H, W]` divided by a power of two. Pixels that are not
                 finite are left out.
-            target: shaped like `source`.
+            target: shaped like `source`. A pair whose target is not all finite fails.
             depth: `[B, H, W]`, the source's depth in metres; unknown where not positive and finite.
             intrinsics: `[B, 4]`: fx, fy, cx, cy in pixels of `depth`, with centres at integers.
             initial_pose: `[B, 4, 4]`; the identity by default.
@@ -136,6 +136,7 @@ class DenseAlignment(nn.Module):
         """
         _check_geometry(depth, intrinsics, initial_pose)
         _check_images(source, target, depth, self.levels)
+        target, target_is_finite = _made_finite(target)
         pyramid = _build_pyramid(source, target, depth, intrinsics, weight, self.levels)
         dtype = pyramid[0].points.dtype
 
@@ -156,6 +157,7 @@ class DenseAlignment(nn.Module):
         # Damping makes even an all-zero system solvable, so the verdict is taken without it.
         system = self._linearise(pyramid[0], pose)
         _, ok = solve_damped(system.left.detach(), system.right.detach())
+        ok = ok & target_is_finite
         loss = _ROBUST_LOSSES[self.robust].value(system.square) * self.robust_scale**2
         cost = _weighted_mean(loss.unsqueeze(-1), system.weight).squeeze(-1)
         return AlignmentResult(
@@ -201,6 +203,15 @@ class DenseAlignment(nn.Module):
                 f"[{batch}, 6], got {list(damping.shape)}"
             )
         return (damping.squeeze(1) if damping.dim() == 2 else damping).to(system.left.dtype)
+
+
+def _made_finite(images: Tensor | Sequence[Tensor]) -> tuple[Tensor | list[Tensor], Tensor]:
+    """The images with zeros for NaN and infinity, which would reach the gradients of parameters
+    that the pairs share; and which pairs had none."""
+    finite = [image.isfinite() for image in _as_list(images)]
+    cleaned = [image.where(mask, 0) for image, mask in zip(_as_list(images), finite, strict=True)]
+    whole = torch.stack([mask.flatten(1).all(1) for mask in finite]).all(0)
+    return cleaned[0] if isinstance(images, Tensor) else cleaned, whole
 
 
 def _project(points: Tensor, projection: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -300,7 +311,7 @@ def _build_level(
         points=points.flatten(2),
         reference=reference.masked_fill(unusable.unsqueeze(-1), 0),
         weight=weight.flatten(1).masked_fill(unusable, 0),
-        target=target.contiguous(memory_format=torch.channels_last),
+        target=target.movedim(1, -1).contiguous().movedim(-1, 1),
         camera=camera.view(-1, 3, 4),
     )
 

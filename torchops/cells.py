@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -177,7 +178,7 @@ class ConvLSTMCell(_Cell):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        kernel = (kernel_size,) * 2 if isinstance(kernel_size, int) else tuple(kernel_size)
+        kernel = tuple(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,) * 2
         if len(kernel) != 2 or any(side < 1 or side % 2 == 0 for side in kernel):
             raise ValueError(
                 f"ConvLSTMCell: expected a kernel_size of one or two odd numbers, which keep the "

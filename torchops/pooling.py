@@ -26,6 +26,12 @@ class _MaxPool(Protocol):
     ) -> Any: ...
 
 
+def _window(kernel_size: Size, stride: Size | None, padding: Size, dilation: Size) -> list[Any]:
+    """As lists, since the operators take a symbolic or NumPy integer only inside one."""
+    sizes = (kernel_size, () if stride is None else stride, padding, dilation)
+    return [size if isinstance(size, (tuple, list)) else (size,) for size in sizes]
+
+
 def _pooling_function(dimensions: int, layout: str) -> _MaxPool:
     name = f"max_pool{dimensions}d"
     plain, with_indices = getattr(ops, name).default, getattr(ops, f"{name}_with_indices").default
@@ -42,8 +48,7 @@ def _pooling_function(dimensions: int, layout: str) -> _MaxPool:
         ties: Ties = "first",
     ) -> Any:
         op = with_indices if return_indices else plain
-        stride = () if stride is None else stride
-        return op(input, kernel_size, stride, padding, dilation, ceil_mode, ties=ties)
+        return op(input, *_window(kernel_size, stride, padding, dilation), ceil_mode, ties=ties)
 
     max_pool.__name__ = max_pool.__qualname__ = name
     max_pool.__doc__ = f"""`torch.nn.functional.{name}`, for an input of shape `{layout}`.
@@ -79,9 +84,9 @@ def max_pool_grad_grad(
     else that of a batched `input`.
     """
     overloads = ops.max_pool_grad_grad
-    op = overloads.number if isinstance(kernel_size, int) else overloads.default
-    settings = (kernel_size, () if stride is None else stride, padding, dilation, ceil_mode)
-    result: Tensor = op(input, output, grad_grad_input, *settings, ties=ties)
+    op = overloads.default if isinstance(kernel_size, (tuple, list)) else overloads.number
+    rest = _window(kernel_size, stride, padding, dilation)[1:]
+    result: Tensor = op(input, output, grad_grad_input, kernel_size, *rest, ceil_mode, ties=ties)
     return result
 
 

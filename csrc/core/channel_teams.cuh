@@ -11,7 +11,9 @@ namespace torchops::detail {
 template <class Map, class T, int V>
 struct ChannelWalk {
   using R = RealOf<T>;
-  static constexpr int kAhead = Map::inputs == 1 ? 4 : Map::inputs == 2 ? 2 : 1;
+  static constexpr int kAhead = Map::inputs > 2                                        ? 1
+                                : Map::inputs == 1 || Map::sums == 0 || sizeof(T) == 4 ? 4
+                                                                                       : 2;
 
   // A piece is an aligned pack; those at the ends of a run reach into its neighbours.
   static __device__ __forceinline__ void run(const MapSweep<Map>& job, const TeamTiling& tiling,

@@ -35,6 +35,10 @@ class Checks {
   const char* op_;
 };
 
+// Whether a reference is running for torch.func inside autocast. Autocast is off for its forward
+// pass, but would lower the matrix products of its backward pass.
+bool backward_may_be_autocast();
+
 // The type that sums of this tensor run in.
 inline at::ScalarType real_type(const Tensor& tensor) {
   return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;

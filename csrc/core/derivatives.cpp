@@ -125,7 +125,7 @@ struct Invocation {
 };
 
 void redispatch(const Operator& op, c10::DispatchKeySet keys, Stack& stack) {
-  const at::AutoDispatchBelowAutograd below;
+  const at::AutoDispatchBelowADInplaceOrView below;
   op.handle.redispatchBoxed(keys & c10::after_autograd_keyset, &stack);
 }
 

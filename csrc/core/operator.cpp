@@ -1,10 +1,12 @@
 #include "core/operator.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <deque>
 #include <sstream>
 
+#include "core/checks.h"
 #include "core/derivatives.h"
 
 namespace torchops {
@@ -110,10 +112,15 @@ void promote(const Operator& op, c10::IValue* arguments) {
     if (!castable(tensor)) continue;
     widest = c10::promoteTypes(widest.value_or(tensor.scalar_type()), tensor.scalar_type());
   }
-  for (const int i : op.promoted) {
+  if (!widest) return;
+  for (int i = 0; i < static_cast<int>(op.arguments().size()); ++i) {
     const Tensor& tensor = tensor_of(arguments[i]);
-    if (widest && castable(tensor) && tensor.scalar_type() != *widest)
-      arguments[i] = tensor.to(*widest);
+    if (!castable(tensor) || tensor.scalar_type() == *widest ||
+        op.arguments()[i].alias_info() != nullptr)
+      continue;
+    // Parameters may be wider than the rest, but not narrower.
+    const bool promoted = std::find(op.promoted.begin(), op.promoted.end(), i) != op.promoted.end();
+    arguments[i] = tensor.to(promoted ? *widest : c10::promoteTypes(tensor.scalar_type(), *widest));
   }
 }
 
@@ -138,11 +145,16 @@ void run_untracked(const Operator& op, DispatchKeySet keys, Stack& stack) {
     const c10::IValue* arguments = arguments_of(op, stack);
     for (size_t i = 0; i < op.arguments().size(); ++i) {
       const c10::AliasInfo* alias = op.arguments()[i].alias_info();
-      TORCH_CHECK(alias == nullptr || !tensor_of(arguments[i]).defined() ||
-                      !arguments[i].toTensor().requires_grad(),
+      if (alias == nullptr) continue;
+      const auto tracked = [](const c10::IValue& value) {
+        return tensor_of(value).defined() && value.toTensor().requires_grad();
+      };
+      const auto values =
+          arguments[i].isList() ? arguments[i].toListRef() : c10::ArrayRef(arguments[i]);
+      TORCH_CHECK(std::none_of(values.begin(), values.end(), tracked),
                   op.handle.operator_name().name, ": ", op.arguments()[i].name(),
-                  " requires a gradient, and its update in place has "
-                  "none. Call this under torch.no_grad().");
+                  " requires a gradient, and an update in place has none. Call this under "
+                  "torch.no_grad().");
     }
   }
   const at::AutoGradMode untracked(false);
@@ -155,9 +167,16 @@ void run_autocast(const Operator& op, DispatchKeySet keys, Stack& stack) {
   op.handle.redispatchBoxed(keys - c10::autocast_dispatch_keyset, &stack);
 }
 
+thread_local bool transformed_in_autocast = false;
+
 // torch.func's key comes before autocast's, so the cast is made here too.
 void run_transformed(const Operator& op, DispatchKeySet keys, Stack& stack) {
-  if (keys.has_any(c10::autocast_dispatch_keyset)) promote(op, arguments_of(op, stack));
+  const bool autocast = keys.has_any(c10::autocast_dispatch_keyset);
+  if (autocast) promote(op, arguments_of(op, stack));
+  const auto restore = c10::make_scope_exit(
+      [before = std::exchange(transformed_in_autocast, autocast || transformed_in_autocast)] {
+        transformed_in_autocast = before;
+      });
   const c10::impl::ExcludeDispatchKeyGuard suspended(suspended_autocast(op));
   run_composed(op, keys, stack);
 }
@@ -220,6 +239,8 @@ Operator& declare_differentiable(torch::Library& library, const char* schema, Ke
 }
 
 }  // namespace
+
+bool backward_may_be_autocast() { return transformed_in_autocast; }
 
 const Operator& operator_with_id(int64_t id) { return operators()[id]; }
 

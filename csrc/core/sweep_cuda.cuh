@@ -10,7 +10,8 @@ template <class Map>
 void run(const Gpu& gpu, const MapSweep<Map>& job) {
   constexpr int64_t kLeastForTwoLaunches = 1 << 20;
   const Sweep& sweep = job.sweep;
-  if constexpr (Map::sums > 0 && Map::input_parts(1) == 1) {
+  // A map that only sums has too little work for a team's edges and barriers.
+  if constexpr (Map::sums > 0 && Map::outputs > 0 && Map::input_parts(1) == 1) {
     if (job.summing && detail::try_channel_teams(gpu, job, detail::NoSecondMap{}, NoPrologue{}))
       return;
   }

@@ -54,11 +54,7 @@ struct ColumnTeam {
 template <int Pass, class T, class Index>
 __global__ void __launch_bounds__(2 * kThreads)
     softmax_columns_kernel(const __grid_constant__ SegmentedSoftmax args, DivisorOf<Index> by_inner,
-                           DivisorOf<Index> by_segments, Lookahead x_ahead, Lookahead grad_ahead) {
-  if (threadIdx.y == 0) {
-    x_ahead.fetch();
-    grad_ahead.fetch();
-  }
+                           DivisorOf<Index> by_segments) {
   const int64_t count = args.outer * args.segments * args.inner;
   Index outer = static_cast<Index>(min(global_thread(), count - 1));
   const Index column = by_inner.split(outer);
@@ -131,7 +127,7 @@ void run_pass(const Gpu& gpu, const SegmentedSoftmax& args) {
                   ahead(args.grad_y, args.outer));
   }
   // Few elements to a thread keep what it reads again in the first-level cache.
-  const int sharers = args.bounds != nullptr ? 1 : power_of_two_for(args.length / 24, 16);
+  const int sharers = args.bounds != nullptr ? 1 : power_of_two_for(args.length / 12, 16);
   const dim3 threads(std::max(kThreads / sharers, kWarp), sharers);
   const int64_t count = args.outer * args.segments * args.inner;
   const Grid grid{ceil_div(count, threads.x), threads,
@@ -139,7 +135,7 @@ void run_pass(const Gpu& gpu, const SegmentedSoftmax& args) {
   const auto go = [&](auto index) {
     using By = DivisorOf<decltype(index)>;
     launch(gpu, softmax_columns_kernel<Pass, T, decltype(index)>, grid, args, By(args.inner),
-           By(args.segments), ahead(args.x.value, grid.blocks), ahead(args.grad_y, grid.blocks));
+           By(args.segments));
   };
   count <= INT_MAX ? go(int{}) : go(int64_t{});
 }

@@ -66,7 +66,8 @@ SymInt most_channels(const Tensor& jacobian) {
 Tensors reference(const Tensor& jacobian, const Tensor& gradient, const Tensor& difference,
                   const Tensor& weight) {
   check_problem({jacobian, gradient, difference, weight});
-  const at::ScalarType real = real_type(jacobian);
+  // Autocast leaves float64 alone.
+  const at::ScalarType real = backward_may_be_autocast() ? at::kDouble : real_type(jacobian);
   Tensor j = cast(jacobian, real);
   Tensor g = cast(gradient, real);
   Tensor d = cast(with_sides(difference), real);
@@ -86,7 +87,8 @@ Tensors reference(const Tensor& jacobian, const Tensor& gradient, const Tensor& 
   const Tensor sides = g.defined() ? weigh(g).mT().matmul(d) : weigh(d);
   const Tensor transposed = j.flatten(1, 2).mT();
   const Tensor left = transposed.matmul(rows.flatten(1, 2));
-  return {left.add(left.mT()).mul(0.5).contiguous(), transposed.matmul(sides.flatten(1, 2))};
+  return {cast(left.add(left.mT()).mul(0.5).contiguous(), real_type(jacobian)),
+          cast(transposed.matmul(sides.flatten(1, 2)), real_type(jacobian))};
 }
 
 // The fused operators take one right-hand side, as [B, N, C].

@@ -3,7 +3,6 @@
 // A staged tile's J is laid out again as padded rows of reals. The forward is the symmetric rank
 // update Jᵀ[MJ | m], and the backward the product J[S | r]; both are tiled in registers. A dual row
 // is two real rows, so the products never see dual numbers.
-#include "core/tensor_cores.cuh"
 #include "gauss_newton/equations_cuda.cuh"
 
 namespace torchops {
@@ -270,15 +269,16 @@ __global__ void __launch_bounds__(kForwardThreads, sizeof(S) == 4 && Edge == kQu
   } while (first < range.end);
 }
 
-constexpr int kRowsPerThread = 4;
+template <class R>
+constexpr int kRowsPerThread = sizeof(R) == 4 ? 8 : 4;
 
 TORCHOPS_INLINE int row_sharers(int width) { return lesser(kBackwardThreads * kQuad / width, 8); }
 
-// rows ← rows · factors, in float64. A thread takes a quad of columns of a few interleaved rows.
+// rows ← rows · factors. A thread takes a quad of columns of a few interleaved rows.
 template <class R>
 __device__ __forceinline__ void multiply_rows(R* rows, int row_count, const R* __restrict__ factors,
                                               int depth, const Tiling& tiling) {
-  constexpr int kRows = kRowsPerThread;
+  constexpr int kRows = kRowsPerThread<R>;
   const int groups = ceil_div(row_count, kRows);
   // Adjacent lanes share their columns, so that a warp reads few of the factors.
   const int sharers = row_sharers(tiling.width);
@@ -319,92 +319,6 @@ __device__ __forceinline__ void multiply_rows(R* rows, int row_count, const R* _
   }
 }
 
-// How the warps of a block share the 16×8 tiles of a product: each takes up to kWarpTiles, as
-// `down` tiles of rows by kWarpTiles / down of columns.
-struct WarpGrid {
-  static constexpr int kWarps = kBackwardThreads / kWarp;
-  static constexpr int kWarpTiles = 12;
-  int down, across;  // tiles of one warp, and warps side by side
-
-  TORCHOPS_INLINE explicit WarpGrid(int width) : down(width <= kWarps * 3 * 8 ? 4 : 1), across(1) {
-    while (across * (kWarpTiles / down) * 8 < width) across *= 2;
-  }
-  TORCHOPS_INLINE int most_rows() const { return kWarps / across * down * 16; }
-};
-
-// The same in float32. Each factor is the sum of two TF32 numbers, and three products of those
-// keep float32's accuracy.
-template <int Down>
-__device__ __forceinline__ void multiply_tiles(float* rows, int row_count,
-                                               const float* __restrict__ factors, int depth,
-                                               const Tiling& tiling, int warps_across) {
-  constexpr int kAcross = WarpGrid::kWarpTiles / Down;
-  const int warp = threadIdx.x / kWarp;
-  const int group = threadIdx.x % kWarp / 4;
-  const int member = threadIdx.x % 4;
-  const int row_step = WarpGrid::kWarps / warps_across * 16;
-  const int top = warp / warps_across * 16;
-  const int left = warp % warps_across * 8;
-  const auto load_factors = [&](int p, float (&b)[kAcross][2]) {
-    TORCHOPS_UNROLL
-    for (int i = 0; i < 2 * kAcross; ++i) {
-      const int column = min(left + i / 2 * warps_across * 8, tiling.width - 8) + group;
-      b[i / 2][i % 2] = *shifted(factors, (p + member + i % 2 * 4) * tiling.width + column);
-    }
-  };
-  float sums[Down][kAcross][4] = {};
-  // The factors come from L2, so they are asked for several steps ahead.
-  constexpr int kAhead = Down == 1 ? 1 : 3;
-  float next[kAhead][kAcross][2];
-  TORCHOPS_UNROLL
-  for (int u = 0; u < kAhead; ++u) load_factors(min(8 * u, depth - 8), next[u]);
-  int starts[Down][2];
-  TORCHOPS_UNROLL
-  for (int i = 0; i < 2 * Down; ++i)
-    starts[i / 2][i % 2] =
-        min(top + i / 2 * row_step + group + i % 2 * 8, row_count - 1) * tiling.stride + member;
-#pragma unroll 1
-  for (int p = 0; top < row_count && p < depth;) {
-    TORCHOPS_UNROLL
-    for (int u = 0; u < kAhead; ++u, p += 8) {
-      if (p >= depth) break;
-      SplitFloats<2> b[kAcross];
-      TORCHOPS_UNROLL
-      for (int n = 0; n < kAcross; ++n) b[n] = SplitFloats<2>(next[u][n]);
-      load_factors(min(p + 8 * kAhead, depth - 8), next[u]);
-      // Tiles past the edges repeat the last, since branches here would keep products from
-      // overlapping.
-      TORCHOPS_UNROLL
-      for (int m = 0; m < Down; ++m) {
-        const SplitFloats<4> a({rows[starts[m][0] + p], rows[starts[m][1] + p],
-                                rows[starts[m][0] + p + 4], rows[starts[m][1] + p + 4]});
-        TORCHOPS_UNROLL
-        for (int n = 0; n < kAcross; ++n) multiply_add(a, b[n], sums[m][n]);
-      }
-    }
-  }
-  __syncthreads();
-  TORCHOPS_UNROLL
-  for (int i = 0; i < 2 * Down * kAcross; ++i) {
-    const int row = top + i / 2 / kAcross * row_step + group + i % 2 * 8;
-    const int column = left + i / 2 % kAcross * warps_across * 8 + 2 * member;
-    const float* pair = sums[i / 2 / kAcross][i / 2 % kAcross] + i % 2 * 2;
-    if (row < row_count && column < tiling.width)
-      store_pack<2>(rows + row * tiling.stride + column, {pair[0], pair[1]});
-  }
-}
-
-__device__ __forceinline__ void multiply_rows_on_tensor_cores(float* rows, int row_count,
-                                                              const float* factors, int depth,
-                                                              const Tiling& tiling) {
-  const WarpGrid grid(tiling.width);
-  grid.down == 4 ? multiply_tiles<4>(rows, row_count, factors, depth, tiling, grid.across)
-                 : multiply_tiles<1>(rows, row_count, factors, depth, tiling, grid.across);
-}
-
-template <class R>
-constexpr int kProductEdge = sizeof(R) == 4 ? 8 : kQuad;
-
 template <class R>
 __global__ void write_factors_kernel(EquationsBackward args, int depth, Divisor by_width,
                                      R* factors) {
@@ -424,7 +338,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 2)
   const Tile<S, T, K, Plain, kBackwardThreads> tile(args, tiling, range.begin,
                                                     static_cast<int>(range.end - range.begin));
   const int parameters = args.parameters;
-  const int depth = round_up(parameters, kProductEdge<PartOf<S>>);
+  const int depth = round_up(parameters, kQuad);
   factors += int64_t{blockIdx.x / tiles_per_problem} * depth * tiling.width;
   const Rows<S> rows = tile.rows(0);
 
@@ -448,11 +362,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 2)
   });
   __syncthreads();
   wait_for_previous_kernel();
-  if constexpr (std::is_same_v<PartOf<S>, float>) {
-    multiply_rows_on_tensor_cores(rows.data, tile.real_rows(), factors, depth, tiling);
-  } else {
-    multiply_rows(rows.data, tile.real_rows(), factors, depth, tiling);
-  }
+  multiply_rows(rows.data, tile.real_rows(), factors, depth, tiling);
   __syncthreads();
 
   tile.template for_each_point<kBackwardThreads>([&](const auto& point) {
@@ -551,13 +461,12 @@ void run_many(const Gpu& gpu, const EquationsBackward& args) {
     using R = PartOf<S>;
     constexpr int K = coordinates;
     // The product is one round, so that it can overwrite its rows.
-    const int width = round_up(args.parameters + 1, kProductEdge<R>);
+    const int width = round_up(args.parameters + 1, kQuad);
     const int groups = kBackwardThreads * kQuad / width / row_sharers(width) * row_sharers(width);
-    const int most_points =
-        (sizeof(R) == 4 ? WarpGrid(width).most_rows() : groups * kRowsPerThread) / (K * kParts<S>);
-    const Tiling tiling = tiling_for<S, K>(
-        gpu, args, {kProductEdge<R>, 1, kBackwardThreads, most_points, 108 * 1024, 0});
-    const int depth = round_up(args.parameters, kProductEdge<R>);
+    const int most_points = groups * kRowsPerThread<R> / (K * kParts<S>);
+    const Tiling tiling =
+        tiling_for<S, K>(gpu, args, {kQuad, 1, kBackwardThreads, most_points, 108 * 1024, 0});
+    const int depth = round_up(args.parameters, kQuad);
     const auto scratch = allocate_scratch(gpu, args.batch * depth * tiling.width * sizeof(R));
     R* factors = static_cast<R*>(scratch.get());
     launch(gpu, write_factors_kernel<R>,

@@ -85,13 +85,14 @@ struct Channel {
     }
     grad.difference = weight * along;
     grad.weight = PartOf<S>{0.5} * quadratic + along * read.difference;
-    if constexpr (kIsDual<S>) {  // a zero weight has cleared the values, but not their tangents
-      TORCHOPS_UNROLL
-      for (int k = 0; k < K; ++k) {
-        grad.gradient[k] = zero_unless(is_read(gradient[k], weighted()), grad.gradient[k]);
-      }
-      grad.difference = zero_unless(is_read(difference, weighted()), grad.difference);
-    }
+    // Without weight these are zero even if (A, a) overflowed. Their tangents are not, unless the
+    // input itself was masked.
+    const auto kept = [&](const S& input) {
+      return kIsDual<S> ? is_read(input, weighted()) : weighted();
+    };
+    TORCHOPS_UNROLL
+    for (int k = 0; k < K; ++k) grad.gradient[k] = zero_unless(kept(gradient[k]), grad.gradient[k]);
+    grad.difference = zero_unless(kept(difference), grad.difference);
     return grad;
   }
 };

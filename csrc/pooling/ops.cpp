@@ -1,4 +1,6 @@
 // Max pooling: the public operators, and the fused ones that they call.
+#include <ATen/ops/where.h>
+
 #include "core/tensors.h"
 #include "pooling/reference.h"
 
@@ -147,9 +149,14 @@ Tensors forward_reference(const Tensor& input, const Ints& packed, bool /*with_o
 Tensors forward_ties_reference(const Tensor& input, const Ints& packed) {
   const Window window(check, packed);
   const auto [maxima, offsets] = reference::find_maxima(input, window);
-  // The derivative is that of the sum of the ties, and the value that of one of them.
-  const Tensor output = reference::gather_ties(input, input, maxima, offsets, window).clone();
-  output.detach().copy_(maxima);
+  // The derivative is that of the sum of the ties, and the value that of one of them. For a maximum
+  // that is not finite, the sum has that value already.
+  const auto sum_of_ties = [&, &maxima = maxima, &offsets = offsets](const Tensor& values) {
+    return reference::gather_ties(values, input, maxima, offsets, window);
+  };
+  const Tensor change = at::where(input.isfinite(), input.sub(input.detach()), 0);
+  const Tensor output =
+      at::where(maxima.isfinite(), maxima.add(sum_of_ties(change)), sum_of_ties(input));
   return {output, offsets};
 }
 
@@ -220,7 +227,9 @@ Tensors max_pool(const Tensor& input, const Ints& kernel_size, const Ints& strid
       named, input, Window(named, Dimensions, kernel_size, stride, padding, dilation, ceil_mode),
       ties);
   const Tensor raised = request.raise(input);
-  const bool recorded = at::GradMode::is_enabled() && input.requires_grad();
+  // A traced program may be trained later.
+  const bool recorded = at::GradMode::is_enabled() &&
+                        (input.requires_grad() || input.key_set().has(c10::DispatchKey::Python));
   const Tensors found = request.all_ties ? all(raised, request.packed)
                                          : first(raised, request.packed, recorded || WithIndices);
   if (!WithIndices) return {request.lower(found[0])};

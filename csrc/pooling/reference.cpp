@@ -34,6 +34,10 @@ Tensor starts(const Tensor& output, const Window& window, int i) {
 
 std::pair<Tensor, Tensor> find_maxima(const Tensor& input, const Window& window) {
   const double lowest = -std::numeric_limits<double>::infinity();
+  if (input.sym_size(1) == 0) {  // which ATen's pooling refuses
+    const Tensor nothing = input.detach().new_zeros_symint(window.output_sizes(input.sym_sizes()));
+    return {nothing, nothing.to(window.offset_type())};
+  }
   const Tensor plane = padded(input.detach(), window, lowest);
   Ints kernel;
   Ints stride;

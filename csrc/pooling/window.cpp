@@ -94,14 +94,10 @@ c10::SymDimVector Window::output_sizes(c10::SymIntArrayRef input_sizes) const {
                 axis.kernel, " with dilation ", axis.dilation, " spans ", axis.extent(),
                 " cells, and input ", input_sizes, " has ", size, " with padding ", axis.padding);
     length = room / axis.stride + 1;
-    const auto last_starts_inside = [&] {
-      return (length - 1) * axis.stride < size + axis.padding;
-    };
-    if (ceil_mode_ && !last_starts_inside()) length = length - 1;
-    const bool missed =
-        size == 0 || !last_starts_inside() ||
-        (size < axis.dilation && some_window_misses(axis, size.guard_int(__FILE__, __LINE__),
-                                                    length.guard_int(__FILE__, __LINE__)));
+    if (ceil_mode_ && (length - 1) * axis.stride >= size + axis.padding) length = length - 1;
+    const bool missed = size == 0 || (size < axis.dilation &&
+                                      some_window_misses(axis, size.guard_int(__FILE__, __LINE__),
+                                                         length.guard_int(__FILE__, __LINE__)));
     check_.that(!missed, "expected every window to hold a cell of input ", input_sizes,
                 ", but padding ", axis.padding, " and dilation ", axis.dilation,
                 " leave one without");
@@ -119,6 +115,8 @@ Pool Window::describe(DType dtype, at::IntArrayRef input_sizes, at::IntArrayRef 
     axis = axes_[i];
     axis.input = input_sizes[2 + i];
     axis.output = output_sizes[2 + i];
+    // Buffers grow with the stride, and a longer one than this changes nothing.
+    axis.stride = static_cast<int>(std::min<int64_t>(axis.stride, axis.input + axis.padding));
   }
   // Kernels work on several rows at once, so planes of one row are stacked.
   if (pool.depth.input * pool.depth.kernel * pool.height.input * pool.height.kernel == 1) {
