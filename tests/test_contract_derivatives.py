@@ -6,7 +6,7 @@ from support.accuracy import assert_matches_formula, assert_near
 from support.derivatives import random_probe
 from support.recording import record_passes
 from support.tensors import as_tuple, is_floating, place, tensors_in
-from table import every_operator, operators_where
+from table import every_operator, operators_promising, operators_where
 from torch.autograd import gradcheck, gradgradcheck
 
 
@@ -94,7 +94,7 @@ def test_each_output_differentiated_alone(operator, device):
             assert_matches_formula(*pair, arguments, constant=operator.constant)
 
 
-@every_operator
+@operators_promising("own_kernels")
 def test_first_and_second_backward_are_fused(operator, device):
     arguments = operator.arguments(device, torch.float32)
     forward, backward, second = record_passes(operator.function, arguments, operator.constant)

@@ -9,7 +9,7 @@ constexpr int64_t kMostRuns = 256;  // of a task, which bounds the rounding erro
 }  // namespace
 
 CpuTiling CpuTiling::of(const Sweep& sweep, int operands) {
-  constexpr int64_t kTasks = 64;
+  constexpr int64_t kTasks = 32;
   const int64_t run = operands > 8 ? kLongestRun / 4 : kLongestRun;
   const int64_t columns = sweep.columns();
   const int64_t tile =
@@ -117,7 +117,9 @@ void SweepTask<R>::gather_sums(int64_t first, int64_t columns, R* partials) cons
         TORCHOPS_SIMD
         for (int64_t i = 0; i < columns; ++i) terms[i] += terms[row * columns + i];
       }
-      for (int64_t channel = first / inner, column = 0; column < columns; ++channel) {
+      for (int64_t column = 0; inner == 1 && column < columns; ++column)
+        partials[(first + column) * counts_.sums + n] = terms[column];
+      for (int64_t channel = first / inner, column = 0; inner > 1 && column < columns; ++channel) {
         const int64_t count = std::min((channel + 1) * inner - first, columns) - column;
         R total[1] = {};
         add_terms(count, total, [&](int64_t i, R(&term)[1]) { term[0] = terms[column + i]; });
@@ -130,6 +132,7 @@ void SweepTask<R>::gather_sums(int64_t first, int64_t columns, R* partials) cons
 
 template <class R>
 void SweepTask<R>::activate(Activation kind, int order, int64_t count) {
+  if (kind == Activation::linear && order == 0) return;
   with_bound<0, 1, 2>(order, [&](auto bound) {
     constexpr int kOrder = bound;
     vectorized([&](auto /*bytes*/) {

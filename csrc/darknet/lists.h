@@ -9,7 +9,7 @@
 
 #include "core/access.h"
 #include "core/device.h"
-#include "core/math.h"
+#include "core/pointwise.h"
 
 namespace torchops {
 
@@ -58,7 +58,8 @@ struct AdamUpdate {
   TORCHOPS_INLINE bool operator()(const Shared<R>& shared, R (&x)[operands],
                                   int64_t /*position*/) const {
     const R clamped = lesser(greater(x[3], static_cast<R>(-clamp)), static_cast<R>(clamp));
-    const R grad = weight_decay == 0 ? clamped : clamped + static_cast<R>(weight_decay) * x[0];
+    const R grad =
+        either(weight_decay == 0, clamped, clamped + static_cast<R>(weight_decay) * x[0]);
     x[1] += static_cast<R>(rest1) * (grad - x[1]);
     x[2] = static_cast<R>(1 - rest2) * x[2] + static_cast<R>(rest2) * grad * grad;
     x[0] -= shared.step_size * x[1] / (sqrt(x[2]) * shared.root_correction + static_cast<R>(eps));

@@ -1,3 +1,5 @@
+#include <array>
+
 #include "gauss_newton/scatter_cpu.h"
 #include "gauss_newton/warp.h"
 
@@ -6,37 +8,68 @@ namespace {
 
 void check_indices(const Warp& args) {
   parallel_ranges(args.batch * args.points * args.taps, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t tap = begin; tap < end; ++tap) {
-      const int64_t row = args.index_at(tap);
-      if (row >= 0 && row < args.rows) continue;
-      throw_index_error("warp: expected every index in [0, " + std::to_string(args.rows) +
-                        "), the rows of input, but got " + std::to_string(row));
-    }
+    uint64_t largest = 0;
+    with_word(args.wide_index ? 8 : 4, [&](auto word) {
+      const auto* rows = static_cast<const std::make_signed_t<decltype(word)>*>(args.index);
+      vectorized([&](auto /*bytes*/) {
+        uint64_t running = 0;
+        for (int64_t tap = begin; tap < end; ++tap)
+          running = greater(running, static_cast<uint64_t>(rows[tap]));
+        largest = running;
+      });
+    });
+    if (largest < static_cast<uint64_t>(args.rows)) return;
+    throw_index_error("warp: expected every index in [0, " + std::to_string(args.rows) +
+                      "), the rows of input, but got " +
+                      std::to_string(static_cast<int64_t>(largest)));
   });
 }
 
-template <class S, class T>
-void forward(const WarpForward& args) {
-  constexpr int64_t kChunk = 256;
+// Points [begin, end) of one problem. A constant number of taps lets their loop unroll.
+template <class S, class T, class Taps>
+TORCHOPS_INLINE void blend(const WarpForward& args, int64_t begin, int64_t end, Taps taps,
+                           const Staged<S>& weights) {
   const int64_t channels = args.channels;
+  const auto input = Reader<S, T>(args.input) + begin / args.points * args.rows * channels;
+  auto starts = [&] {
+    if constexpr (std::is_integral_v<Taps>) {
+      return std::vector<int64_t>(taps);
+    } else {
+      return std::array<int64_t, Taps::value>{};
+    }
+  }();
+  for (int64_t point = begin; point < end; ++point) {
+    for (int64_t t = 0; t < taps; ++t) starts[t] = args.index_at(point * taps + t) * channels;
+    const Staged<S> own = weights + (point - begin) * taps;
+    T* output = static_cast<T*>(args.output) + point * channels;
+    const auto channel = [&](int64_t c) {
+      PartOf<S> sum = 0;
+      for (int64_t t = 0; t < taps; ++t) sum += leading(own[t] * input[starts[t] + c]);
+      put(output[c], sum);
+    };
+    if (channels == 1) {
+      channel(0);
+      continue;
+    }
+    TORCHOPS_SIMD
+    for (int64_t c = 0; c < channels; ++c) channel(c);
+  }
+}
+
+template <class S, class T>
+void forward(const WarpForward& shared_args) {
+  constexpr int64_t kChunk = 512;
   vectorized_ranges(
-      args.batch * args.points, channels * args.taps, [&](int64_t begin, int64_t end) {
-        for (int64_t point = begin; point < end; ++point) {
-          const auto input = Reader<S, T>(args.input) + point / args.points * args.rows * channels;
-          for (int64_t first = 0; first < channels; first += kChunk) {
-            const int64_t count = std::min(kChunk, channels - first);
-            PartOf<S> sums[kChunk];
-            for (int64_t t = 0; t < args.taps; ++t) {
-              const S weight = read_as<S>(args.weight, args.weight_dtype, point * args.taps + t);
-              const auto row = input + (args.index_at(point * args.taps + t) * channels + first);
-              TORCHOPS_SIMD
-              for (int64_t c = 0; c < count; ++c)
-                sums[c] = (t == 0 ? 0 : sums[c]) + leading(weight * row[c]);
-            }
-            T* output = static_cast<T*>(args.output) + point * channels + first;
-            TORCHOPS_SIMD
-            for (int64_t c = 0; c < count; ++c) put(output[c], sums[c]);
-          }
+      shared_args.batch * shared_args.points, shared_args.channels * shared_args.taps,
+      [&](int64_t begin, int64_t end) {
+        const WarpForward args = shared_args;
+        InputStaging<S> staging;
+        for (int64_t first = begin, last = 0; first < end; first = last) {
+          last = std::min({first + kChunk, end, (first / args.points + 1) * args.points});
+          const Staged<S> weights = staging.read(args.weight, args.weight_dtype, first * args.taps,
+                                                 (last - first) * args.taps);
+          args.taps == 4 ? blend<S, T>(args, first, last, Int<4>{}, weights)
+                         : blend<S, T>(args, first, last, args.taps, weights);
         }
       });
 }

@@ -1,8 +1,9 @@
-// split4 and concat4, each of which is the other's backward.
+// split4, whose backward joins what it split, and concat4.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "core/pointwise_operator.h"
+#include "core/cpu.h"
+#include "core/tensors.h"
 #include "lstm/gates_math.h"
 
 namespace torchops {
@@ -31,6 +32,23 @@ const Tensor& check_quarters(const Tensors& quarters) {
   return quarters[first];
 }
 
+// The sweep's own CPU kernel would convert 16-bit values twice.
+void copy_rows(const Sweep& sweep) {
+  const int64_t width = sweep.channels;
+  parallel_ranges(sweep.rows, 2 * width, [&](int64_t begin, int64_t end) {
+    for (int64_t i = 4 * begin; i < 4 * end; ++i) {
+      const auto& [source, source_parts] = sweep.inputs[i % 4];
+      const auto& [target, target_parts] = sweep.outputs[i % 4];
+      if (target == nullptr) continue;
+      void* row = advance(target, sweep.dtype, i / 4 * target_parts * width);
+      const size_t bytes = width * size_of(sweep.dtype);
+      source == nullptr
+          ? memset(row, 0, bytes)
+          : memcpy(row, advance(source, sweep.dtype, i / 4 * source_parts * width), bytes);
+    }
+  });
+}
+
 template <bool Splitting>
 void move_quarters(const Tensor& whole, const Tensors& quarters) {
   if (whole.is_meta() || whole.numel() == 0) return;
@@ -49,7 +67,7 @@ void move_quarters(const Tensor& whole, const Tensors& quarters) {
       job.sweep.outputs[n] = {advance(target_of(whole), job.sweep.dtype, n * width), 4};
     }
   }
-  run_on_device_of(whole, job);
+  whole.is_cpu() ? copy_rows(job.sweep) : run_on_device_of(whole, job);
 }
 
 Tensors split_wanted(const Tensor& x, int64_t wanted) {
@@ -97,7 +115,6 @@ Tensor concat_reference(const Tensor& x0, const Tensor& x1, const Tensor& x2, co
 
 }  // namespace
 
-// The backward of each backward is the other backward, under a name whose schema fits.
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define(library, "split4(Tensor x) -> (Tensor x0, Tensor x1, Tensor x2, Tensor x3)", split,
          split_reference)
@@ -110,18 +127,10 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
           "grad_grad_x1, "
           "Tensor grad_grad_x2, Tensor grad_grad_x3)",
           split_wanted, split_wanted_reference);
-  define(library, "concat4(Tensor x0, Tensor x1, Tensor x2, Tensor x3) -> Tensor x", concat,
-         concat_reference)
-      .promoting({"x0", "x1", "x2", "x3"})
-      .backward(
-          "_concat4_backward(Tensor grad_x, int wanted) -> (Tensor grad_x0, Tensor grad_x1, Tensor "
-          "grad_x2, Tensor grad_x3)",
-          split_wanted, split_wanted_reference)
-      .backward(
-          "_concat4_double_backward(Tensor? grad_grad_x0, Tensor? grad_grad_x1, Tensor? "
-          "grad_grad_x2, Tensor? grad_grad_x3) "
-          "-> Tensor grad_grad_x",
-          concat, concat_reference);
+  // ATen's cat already runs at memory speed, and its backward only takes views.
+  define_composite(library, "concat4(Tensor x0, Tensor x1, Tensor x2, Tensor x3) -> Tensor",
+                   concat_reference)
+      .promoting({"x0", "x1", "x2", "x3"});
 }
 
 }  // namespace torchops

@@ -1,8 +1,10 @@
 // Max pooling on the CPU, as a pass along the rows and a pass down the columns of a tile. The tile
 // is first copied with its padding, so that the passes run over whole vectors and test nothing.
+#include <array>
+
 #include "core/cpu.h"
 #include "core/math.h"
-#include "pooling/pool.h"
+#include "pooling/pixels_cpu.h"
 
 namespace torchops {
 namespace {
@@ -10,48 +12,53 @@ namespace {
 constexpr int kLanes = 16;
 
 template <class R>
+using Cell = typename Simd<R, 16>::Lane;
+
+template <class R>
 struct Maxima {
   R* values;
-  int32_t* cells;
+  Cell<R>* cells;
 
   Maxima operator+(int64_t i) const { return {values + i, cells + i}; }
 };
 
-// Reduces kLanes windows of `taps` cells. read(tap, lane, value, cell) gives one cell.
+// Folds `taps` runs of `count` cells into `best`, where read(tap)(i, value, cell) gives one cell.
+// Loops take whole vectors, and three taps at a time; the last tap may come twice, to no effect.
+// A cell of -1 has seen only −inf.
 template <class R, class Read>
-TORCHOPS_INLINE void reduce_lanes(int taps, bool resume, Maxima<R> result, const Read& read) {
-  R values[kLanes];
-  int32_t cells[kLanes];
-  TORCHOPS_SIMD
-  for (int lane = 0; lane < kLanes; ++lane) {
-    values[lane] = -infinity<R>();
-    cells[lane] = -1;
-  }
-  if (resume) {
-    memcpy(values, result.values, sizeof(values));
-    memcpy(cells, result.cells, sizeof(cells));
-  }
-  for (int tap = 0; tap < taps; ++tap) {
-    TORCHOPS_SIMD
-    for (int lane = 0; lane < kLanes; ++lane) {
-      R value;
-      int32_t cell;
-      read(tap, lane, value, cell);
-      const bool taken = replaces(value, values[lane]);
-      values[lane] = taken ? value : values[lane];
-      cells[lane] = taken ? cell : cells[lane];
+TORCHOPS_INLINE void fold(int taps, bool resume, int64_t count, Maxima<R> best, const Read& read) {
+  const auto pass = [&](int first, auto resumed) {
+    const auto readers = std::array{read(first), read(std::min(first + 1, taps - 1)),
+                                    read(std::min(first + 2, taps - 1))};
+    for (int64_t start = 0; start < count; start += kLanes) {
+      TORCHOPS_SIMD
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int64_t i = start + lane;
+        R value = resumed ? best.values[i] : -infinity<R>();
+        Cell<R> cell = resumed ? best.cells[i] : -1;
+        TORCHOPS_UNROLL
+        for (int n = 0; n < 3; ++n) {
+          R later;
+          Cell<R> from;
+          readers[n](i, later, from);
+          const bool taken = replaces(later, value);
+          value = taken ? later : value;
+          cell = taken ? from : cell;
+        }
+        best.values[i] = value;
+        best.cells[i] = cell;
+      }
     }
-    asm("");  // the lanes are the loop to vectorise, not the taps
-  }
-  memcpy(result.values, values, sizeof(values));
-  memcpy(result.cells, cells, sizeof(cells));
+  };
+  if (!resume) pass(0, std::false_type{});
+  for (int first = resume ? 0 : 3; first < taps; first += 3) pass(first, std::true_type{});
 }
 
 struct TileShape {
   int64_t rows, columns;  // of outputs
 
   explicit TileShape(const Pool& pool) {
-    constexpr int64_t kTileCells = 16384;
+    constexpr int64_t kTileCells = 8192;
     const int64_t across = pool.width.stride * pool.inner;
     const int64_t least_rows = std::min<int64_t>(
         2 * ceil_div(pool.height.extent(), pool.height.stride), pool.height.output);
@@ -79,6 +86,13 @@ class TileReducer {
     const int64_t kept = std::min(lines, args.height.input);
     padded_.resize(kept * padded_columns_ * args.inner + int64_t{kLanes} * args.width.stride +
                    args.width.extent());
+    const int64_t stride = args.width.stride;
+    if (args.inner == 1 && stride > 1) phases_.resize(padded_.size() + stride);
+    for (int64_t tap = 0; tap < args.width.kernel; ++tap) {
+      const int64_t along = tap * args.width.dilation;
+      taps_.push_back(phases_.empty() ? along * args.inner
+                                      : along % stride * phase_size() + along / stride);
+    }
     values_.resize(kept * pitch_ + kLanes + shape.rows * best_pitch_);
     cells_.resize(values_.size());
     lines_ = {values_.data(), cells_.data()};
@@ -121,29 +135,43 @@ class TileReducer {
     }
   }
 
+  int64_t phase_size() const { return static_cast<int64_t>(phases_.size()) / args_.width.stride; }
+
+  // Sorts planar cells by their place in a stride, so that each tap reads adjacent ones.
+  template <class Stride>
+  TORCHOPS_INLINE void split_phases(Stride stride, int64_t count) {
+    const R* source = padded_.data();
+    R* target = phases_.data();
+    const int64_t size = phase_size();
+    TORCHOPS_SIMD
+    for (int64_t i = 0; i < count; ++i) {
+      for (int phase = 0; phase < stride; ++phase)
+        target[phase * size + i] = source[i * stride + phase];
+    }
+  }
+
   TORCHOPS_INLINE void reduce_rows(int64_t lines, int64_t columns) {
     const int64_t inner = args_.inner;
-    const int64_t step = args_.width.dilation * inner;
     const int64_t stride = args_.width.stride;
-    const auto sweep = [&](const R* source, auto lane_stride, int64_t count, Maxima<R> result) {
-      for (int64_t i = 0; i < count; i += kLanes) {
-        reduce_lanes(args_.width.kernel, false, result + i,
-                     [&](int tap, int lane, R& value, int32_t& cell) {
-                       value = (source + i * lane_stride + tap * step)[lane * lane_stride];
-                       cell = tap;
-                     });
-      }
+    const auto sweep = [taps = taps_.data(), kernel = args_.width.kernel](
+                           const R* source, int64_t count, Maxima<R> result) {
+      fold(kernel, false, count, result, [&](int tap) {
+        return [tap, run = source + taps[tap]](int64_t i, R& value, Cell<R>& cell) {
+          value = run[i];
+          cell = tap;
+        };
+      });
     };
     if (inner == 1) {
-      if (stride == 1) return sweep(padded_.data(), Int<1>{}, lines * pitch_, lines_);
-      if (stride == 2) return sweep(padded_.data(), Int<2>{}, lines * pitch_, lines_);
-      return sweep(padded_.data(), stride, lines * pitch_, lines_);
+      if (stride > 1)
+        stride == 2 ? split_phases(Int<2>{}, lines * pitch_) : split_phases(stride, lines * pitch_);
+      return sweep(stride > 1 ? phases_.data() : padded_.data(), lines * pitch_, lines_);
     }
     // Lanes past a run spill into the next, which is written after it.
     const int64_t runs = stride == 1 ? 1 : columns;
     for (int64_t line = 0; line < lines; ++line) {
       for (int64_t x = 0; x < runs; ++x) {
-        sweep(&padded_[(line * padded_columns_ + x * stride) * inner], Int<1>{},
+        sweep(&padded_[(line * padded_columns_ + x * stride) * inner],
               stride == 1 ? columns * inner : inner, lines_ + (line * pitch_ + x * inner));
       }
     }
@@ -159,13 +187,13 @@ class TileReducer {
     const int64_t step = height.dilation * pitch_;
     const Maxima<R> top =
         lines_ + (height.start(y) + int64_t{first} * height.dilation - first_line) * pitch_;
-    for (int64_t i = 0; i < columns * args_.inner; i += kLanes) {
-      reduce_lanes(taps, resume, best + i, [&](int tap, int lane, R& value, int32_t& cell) {
-        const Maxima<R> line = top + (i + tap * step);
-        value = line.values[lane];
-        cell = line.cells[lane] + first_cell + tap * width;
-      });
-    }
+    fold(taps, resume, columns * args_.inner, best, [&](int tap) {
+      return [line = top + tap * step, first = first_cell + tap * width](int64_t i, R& value,
+                                                                         Cell<R>& cell) {
+        value = line.values[i];
+        cell = line.cells[i] + first;
+      };
+    });
   }
 
   TORCHOPS_INLINE void write(int64_t outer, int64_t z, int64_t y, int64_t left, int64_t columns,
@@ -177,8 +205,8 @@ class TileReducer {
     convert(best.values, advance(args_.output, args_.dtype, first), args_.dtype, count);
     if (args_.offsets == nullptr) return;
     Offset* offsets = static_cast<Offset*>(args_.offsets) + first;
-    int32_t any = 0;
-    const int32_t* cells = best.cells;
+    Cell<R> any = 0;
+    const Cell<R>* cells = best.cells;
     TORCHOPS_SIMD
     for (int64_t i = 0; i < count; ++i) {
       offsets[i] = static_cast<Offset>(cells[i]);
@@ -196,14 +224,16 @@ class TileReducer {
   const PoolForward& args_;
   int64_t padded_columns_, pitch_, best_pitch_;
   int64_t padded_for_ = -1;  // the tile column whose padding is in place
-  std::vector<R> padded_, values_;
-  std::vector<int32_t> cells_;
+  std::vector<R> padded_, phases_, values_;
+  std::vector<Cell<R>> cells_;
+  std::vector<int64_t> taps_;  // from a window to each cell of its row
   Maxima<R> lines_, best_;
 };
 
 }  // namespace
 
 void run(Cpu /*device*/, const PoolForward& args) {
+  if (try_pixels(args)) return;
   const TileShape shape(args);
   const int64_t down = ceil_div(args.height.output, shape.rows);
   const int64_t across = ceil_div(args.width.output, shape.columns);

@@ -49,10 +49,7 @@ class Selection {
         int64_t corner = position(args_.depth.start(z), args_.height.start(y),
                                   args_.width.start(windows.width.begin));
         const int64_t end = row + windows.width.end;
-        if (args_.input != nullptr) {
-          for (int64_t x = windows.width.begin; x < windows.width.end; ++x)
-            ties(outer, z, y, x, (row + x) * inner, visit);
-        } else if (inner == 1) {
+        if (inner == 1) {
           for (int64_t at = row + windows.width.begin; at < end; ++at, corner += step)
             visit(at, corner + distance(at));
         } else {
@@ -65,20 +62,81 @@ class Selection {
     }
   }
 
+  // Small windows over runs of adjacent cells are faster tap by tap, which vectorises.
+  bool goes_by_taps() const {
+    constexpr int kMostTaps = 9;
+    const int64_t run = args_.width.stride == 1 ? args_.width.output * args_.inner : args_.inner;
+    return args_.input != nullptr || (args_.cells() <= kMostTaps && run >= 64);
+  }
+
+  // Calls visit(window, position, whether selected) for each window's cells that lie in `cells`.
+  template <class Visit>
+  void for_each_tap(int64_t outer, const Windows& windows, const Range& cells,
+                    const Visit& visit) const {
+    const auto& depth = args_.depth;
+    const auto& height = args_.height;
+    with_flag(args_.input != nullptr, [&](auto all_ties) {
+      vectorized([&](auto /*bytes*/) {
+        for (int64_t z = windows.depth.begin; z < windows.depth.end; ++z) {
+          for (int64_t y = windows.height.begin; y < windows.height.end; ++y) {
+            const int64_t row =
+                ((outer * depth.output + z) * height.output + y) * args_.width.output;
+            for (int i = depth.first_tap(z); i < depth.end_tap(z); ++i) {
+              for (int j = height.first_tap(y); j < height.end_tap(y); ++j) {
+                const int64_t line = position(depth.start(z) + i * depth.dilation,
+                                              height.start(y) + j * height.dilation, 0);
+                for (int k = 0; k < args_.width.kernel; ++k) {
+                  visit_tap<decltype(all_ties)::value>(
+                      outer, row, line, windows.width, k,
+                      (i * height.kernel + j) * args_.width.kernel + k, cells, visit);
+                }
+              }
+            }
+          }
+        }
+      });
+    });
+  }
+
  private:
   int64_t position(int64_t z, int64_t y, int64_t x) const {
     return ((z * args_.height.input + y) * args_.width.input + x) * args_.inner;
   }
 
-  template <class Visit>
-  void ties(int64_t outer, int64_t z, int64_t y, int64_t x, int64_t first,
-            const Visit& visit) const {
-    const T* plane = static_cast<const T*>(args_.input) + outer * args_.input_plane();
-    for (int64_t c = 0; c < args_.inner; ++c) {
-      for_each_tie(args_, plane + c, z, y, x, widen(static_cast<const T*>(args_.output)[first + c]),
-                   static_cast<const Offset*>(args_.offsets)[first + c],
-                   [&](int64_t at) { visit(first + c, at + c); });
-    }
+  // The run of one tap through a row of windows, as far as its cells lie in `cells`.
+  template <bool AllTies, class Visit>
+  TORCHOPS_INLINE void visit_tap(int64_t outer, int64_t row, int64_t line, Range windows,
+                                 int column, int tap, const Range& cells,
+                                 const Visit& visit) const {
+    const int64_t inner = args_.inner;
+    const int64_t step = args_.width.stride * inner;
+    const int64_t origin =
+        line + (int64_t{column} * args_.width.dilation - args_.width.padding) * inner;
+    const auto first_from = [&](int64_t cell) {
+      return cell <= origin ? 0 : cell - origin <= step ? 1 : ceil_div(cell - origin, step);
+    };
+    windows.begin = std::max(windows.begin, first_from(std::max(line, cells.begin)));
+    windows.end =
+        std::min(windows.end, first_from(std::min(line + args_.width.input * inner, cells.end)));
+    const auto* offsets = static_cast<const Offset*>(args_.offsets);
+    const T* input =
+        AllTies ? static_cast<const T*>(args_.input) + outer * args_.input_plane() : nullptr;
+    const T* output = static_cast<const T*>(args_.output);
+    const auto run = [=](int64_t window, int64_t cell, auto stride, int64_t count) {
+      TORCHOPS_SIMD
+      for (int64_t i = 0; i < count; ++i) {
+        bool selected = offsets[window + i] == tap;
+        if constexpr (AllTies)
+          selected |= widen(input[cell + i * stride]) == widen(output[window + i]);
+        visit(window + i, cell + i * stride, selected);
+      }
+    };
+    const int64_t window = (row + windows.begin) * inner;
+    const int64_t cell = origin + windows.begin * step;
+    if (step == inner) return run(window, cell, Int<1>{}, (windows.end - windows.begin) * inner);
+    if (inner == 1) return run(window, cell, step, windows.end - windows.begin);
+    for (int64_t x = 0; x < windows.end - windows.begin; ++x)
+      run(window + x * inner, cell + x * step, Int<1>{}, inner);
   }
 
   const PoolSelection& args_;
@@ -93,7 +151,7 @@ struct Bands {
   int64_t length, unit, size, count;
 
   Bands(const Pool& pool, bool of_input) {
-    constexpr int64_t kBandCells = 32768;
+    constexpr int64_t kBandCells = 16384;
     const auto length_of = [&](const PoolAxis<int64_t>& each) {
       return of_input ? each.input : each.output;
     };
@@ -105,7 +163,7 @@ struct Bands {
     unit = (of_input ? pool.input_plane() : pool.output_plane()) / length;
     // Windows that straddle two bands of the input are visited for both.
     const int64_t overlap = of_input ? axis->extent() - 1 : 0;
-    size = std::min(std::max({kBandCells / unit, 8 * overlap, int64_t{1}}), length);
+    size = std::min(std::max({kBandCells / unit, 4 * overlap, int64_t{1}}), length);
     count = ceil_div(length, size);
   }
 
@@ -140,11 +198,19 @@ void scatter(const PoolScatter& args) {
           RealOf<T>* sums = staging.target(args.result, args.dtype, plane + first, count);
           std::fill_n(sums, count, 0);
           const T* values = static_cast<const T*>(args.values);
-          selection.for_each(
-              task / bands.count, bands.windows(args, covering), [=](int64_t window, int64_t cell) {
-                if (static_cast<uint64_t>(cell - first) < static_cast<uint64_t>(count))
-                  sums[cell - first] += widen(values[window]);
-              });
+          const Windows windows = bands.windows(args, covering);
+          if (selection.goes_by_taps()) {
+            selection.for_each_tap(task / bands.count, windows, {first, first + count},
+                                   [=](int64_t window, int64_t cell, bool selected) {
+                                     sums[cell - first] +=
+                                         zero_unless(selected, widen(values[window]));
+                                   });
+          } else {
+            selection.for_each(task / bands.count, windows, [=](int64_t window, int64_t cell) {
+              if (static_cast<uint64_t>(cell - first) < static_cast<uint64_t>(count))
+                sums[cell - first] += widen(values[window]);
+            });
+          }
           staging.commit(args.result, args.dtype, plane + first, count);
         }
       });
@@ -173,7 +239,7 @@ void gather(const PoolGather& args) {
                         continue;
                       }
                       const T* values = static_cast<const T*>(args.values) + outer * plane;
-                      if (args.input == nullptr) {
+                      if (!selection.goes_by_taps()) {
                         T* result = static_cast<T*>(args.result);
                         selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
                           result[window] = static_cast<uint64_t>(cell) < plane ? values[cell] : T{};
@@ -184,9 +250,11 @@ void gather(const PoolGather& args) {
                       const int64_t count = (band.end - band.begin) * bands.unit;
                       RealOf<T>* sums = staging.target(args.result, args.dtype, first, count);
                       std::fill_n(sums, count, 0);
-                      selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
-                        sums[window - first] += widen(values[cell]);
-                      });
+                      selection.for_each_tap(outer, windows, {0, args.input_plane()},
+                                             [=](int64_t window, int64_t cell, bool selected) {
+                                               sums[window - first] +=
+                                                   zero_unless(selected, widen(values[cell]));
+                                             });
                       staging.commit(args.result, args.dtype, first, count);
                     }
                   });

@@ -9,7 +9,7 @@ from support.tensors import is_floating, place
 import torchops
 
 # The promises that an operator may be exempt from, by giving a reason in `Operator.exempt`.
-EXEMPTIBLE = {"any_batch", "channels_last", "non_finite", "only_asked_gradients"}
+EXEMPTIBLE = {"any_batch", "channels_last", "non_finite", "only_asked_gradients", "own_kernels"}
 NOT_AN_IMAGE = {"channels_last": "no output is an image"}
 
 

@@ -105,7 +105,8 @@ OPERATORS = [
         formulas.concat4,
         by_rows(concat_arguments),
         refuses=(("x1", normal(2, 4)), ("x2", normal(1, 3)), ("x3", normal(3))),
-        exempt=NOT_AN_IMAGE | {"only_asked_gradients": "its backward is one split4"},
+        exempt=NOT_AN_IMAGE
+        | {"only_asked_gradients": "its backward is views", "own_kernels": "it is ATen's cat"},
     ),
     Operator(
         "sparse_relu",
