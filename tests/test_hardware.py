@@ -6,7 +6,8 @@ from support.accuracy import assert_matches_formula
 from support.hardware import portable_kernels
 from support.process import run_in_own_process
 from support.tensors import normal, place
-from table import FAMILIES, OPERATORS, darknet, gauss_newton, lstm
+from support.trees import NETWORKS, check_network, random_forest
+from table import FAMILIES, OPERATORS, darknet, gauss_newton, lstm, trees
 
 import torchops
 
@@ -20,6 +21,7 @@ HUNGRY = {
     ),
     "sparse_relu": lambda: lstm.sparse_relu_arguments((2,), 32_768),
     "layer_norm_lstm_gates": lambda: lstm.layer_norm_arguments((2,), 4096),
+    "tensor_compose": lambda: trees.compose_arguments(9, 64),
     "batch_norm_act": lambda: darknet.batch_norm_arguments(6, 2, 76, 76),
     "softmax": lambda: {"x": 4 * normal(2, 32_768), "dim": 1},
 }
@@ -53,6 +55,8 @@ def check_instruction_set(expected):
         for operator in family.OPERATORS[:2]:
             for dtype in torch.float32, torch.float16, torch.bfloat16:
                 check(operator, operator.arguments("cpu", dtype, size=37))
+    for name in NETWORKS:
+        check_network(name, random_forest(4, 1, 3), 19, "cpu", torch.float32)
 
 
 @pytest.mark.parametrize("capability", INSTRUCTION_SETS)

@@ -18,6 +18,7 @@ from torchops.elementwise import (
     suppress,
     weighted_sum,
 )
+from torchops.forest import Forest
 from torchops.gates import (
     concat4,
     conv_lstm_gates,
@@ -68,9 +69,11 @@ from torchops.pooling import (
     max_pool_grad_grad,
 )
 from torchops.softmaxes import Softmax, TreeSoftmax, softmax, tree_softmax
+from torchops.trees import RNTN, RecursiveNN, TreeLSTM, node_classify, tensor_compose
 from torchops.word_tree import WordTree
 
 __all__ = [
+    "RNTN",
     "SAM",
     "Adam",
     "AlignmentResult",
@@ -79,16 +82,19 @@ __all__ = [
     "ConvLSTMCell",
     "DenseAlignment",
     "EquationConstruction",
+    "Forest",
     "LSTMCell",
     "LayerNormLSTMCell",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "RecursiveNN",
     "Reorg",
     "Reorg3d",
     "ScaleChannels",
     "Shortcut",
     "Softmax",
+    "TreeLSTM",
     "TreeSoftmax",
     "Upsample",
     "WordTree",
@@ -115,6 +121,7 @@ __all__ = [
     "max_pool2d",
     "max_pool3d",
     "max_pool_grad_grad",
+    "node_classify",
     "reorg",
     "reorg3d",
     "sam",
@@ -130,6 +137,7 @@ __all__ = [
     "split4",
     "sum_of_products",
     "suppress",
+    "tensor_compose",
     "tree_softmax",
     "unflatten",
     "upsample",

@@ -2,9 +2,15 @@
 
 import pytest
 
-from table import darknet, gauss_newton, lstm, pooling
+from table import darknet, gauss_newton, lstm, pooling, trees
 
-FAMILIES = {"gauss_newton": gauss_newton, "pooling": pooling, "lstm": lstm, "darknet": darknet}
+FAMILIES = {
+    "gauss_newton": gauss_newton,
+    "pooling": pooling,
+    "lstm": lstm,
+    "trees": trees,
+    "darknet": darknet,
+}
 OPERATORS = [entry for family in FAMILIES.values() for entry in family.OPERATORS]
 MODULES = [entry for family in FAMILIES.values() for entry in family.MODULES]
 

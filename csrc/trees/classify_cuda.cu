@@ -1,0 +1,28 @@
+#include "core/cuda.cuh"
+#include "trees/classify.h"
+
+namespace torchops {
+namespace {
+
+template <class S>
+struct ClassifyNode {
+  Classify args;
+
+  __device__ void operator()(int64_t node) const {
+    TORCHOPS_DEVICE_CHECK(args.has_valid_label(node),
+                          "node_classify: a target is past the last class");
+    classify_node<S>(args, node);
+  }
+};
+
+}  // namespace
+
+void run(const Gpu& gpu, const Classify& args) {
+  with_real(args.dtype, [&](auto real) {
+    with_scalar<decltype(real)>(args.dual, [&](auto scalar) {
+      for_each(gpu, args.nodes, ClassifyNode<decltype(scalar)>{args});
+    });
+  });
+}
+
+}  // namespace torchops

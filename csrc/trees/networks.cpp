@@ -1,0 +1,449 @@
+// The tree networks and tensor_compose: checks, reference and registration.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "core/composed.h"
+#include "core/lstm_cell.h"
+#include "core/tensors.h"
+#include "trees/walk.h"
+
+namespace torchops {
+namespace {
+
+// These keep positions in the matrix within 32 bits.
+constexpr int64_t kLargestTensorSize = 512;
+constexpr int64_t kLargestSize = 8192;
+constexpr int64_t kMostNodes = int64_t{1} << 30;
+
+// The differentiable arguments of the fused operator, or their tangents or gradients. With
+// `leaf_cells` it is an LSTM.
+struct Network {
+  Tensor leaves, leaf_cells, tensor, weight, bias;
+
+  TreeCell cell() const {
+    return leaf_cells.defined() ? TreeCell::lstm
+           : tensor.defined()   ? TreeCell::tensor
+                                : TreeCell::plain;
+  }
+  SymInt size() const { return leaves.sym_size(1); }
+  SymInt gates() const { return size() * (leaf_cells.defined() ? 5 : 1); }
+  SymInt products() const { return tensor.defined() ? size() * size() * 2 : gates(); }
+};
+
+void check_parameters(const Checks& check, const Network& network) {
+  const SymInt size = network.size();
+  const int64_t largest = network.tensor.defined() ? kLargestTensorSize : kLargestSize;
+  check.that(size <= largest, "expected states of at most ", largest, " values, but got ", size);
+  check.floating("weight", network.weight);
+  check.shape("tensor", network.tensor, {size, size * 2, size * 2}, "[d, 2d, 2d]");
+  check.shape("weight", network.weight, {network.gates(), size * 2},
+              network.leaf_cells.defined() ? "[5H, 2H]" : "[d, 2d]");
+  check.shape("bias", network.bias, {network.gates()},
+              network.leaf_cells.defined() ? "[5H]" : "[d]");
+  check.dtype("tensor", network.tensor, {network.leaves.scalar_type()});
+  check.dtype("weight", network.weight, {network.leaves.scalar_type()});
+  check.parameter_dtype("bias", network.bias, network.leaves);
+}
+
+constexpr Checks check("tree network");
+
+// Returns the number of inner nodes. Without a schedule, the two halves of the leaves are paired.
+SymInt check_network(const Network& network, const Tensor& schedule) {
+  check.rank("leaves", network.leaves, 2, 2, "[num_leaves, d]");
+  check.dtype("leaves", network.leaves, {at::kFloat, at::kDouble});
+  check.floating("bias", network.bias);
+  check.like("leaf_cells", network.leaf_cells, "leaves", network.leaves);
+  check.that(!network.tensor.defined() || !network.leaf_cells.defined(),
+             "expected no tensor in an LSTM");
+  check_parameters(check, network);
+  const SymInt leaves = network.leaves.sym_size(0);
+  check.that(leaves <= kMostNodes, "expected at most ", kMostNodes, " leaves, but got ", leaves);
+  if (!schedule.defined()) {
+    check.that(leaves % 2 == 0, "expected an even number of leaves without a schedule, but got ",
+               leaves);
+    return leaves / 2;
+  }
+  check.rank("schedule", schedule, 2, 2, "a Forest's");
+  check.shape("schedule", schedule, {schedule.sym_size(0), int64_t{kScheduleColumns}},
+              "a Forest's");
+  check.dtype("schedule", schedule, {at::kInt});
+  check.that(schedule.sym_size(0) <= leaves, "expected more leaves than the ", schedule.sym_size(0),
+             " inner nodes, but got ", leaves);
+  return schedule.sym_size(0);
+}
+
+// Returns the states and, for an LSTM, the cells of a level's nodes.
+Tensors compose(const Network& network, const Tensor& pairs, const Tensor& left_cells,
+                const Tensor& right_cells) {
+  const SymInt size = network.size();
+  Tensor sums = at::linear(pairs, network.weight, network.bias);
+  if (network.tensor.defined()) {
+    const Tensor products =
+        at::linear(pairs, network.tensor.flatten(0, 1)).unflatten_symint(1, {size, size * 2});
+    sums = sums.add(products.mul(pairs.unsqueeze(1)).sum(2));
+  }
+  if (!network.leaf_cells.defined()) return {sums.tanh(), {}};
+  const auto gate = [&](int n) { return Composed{sums.narrow_symint(1, size * n, size)}; };
+  const Composed cell =
+      CellUpdate<Composed>::from(gate(0), gate(3), gate(1)).next_cell({left_cells}) +
+      sigmoid(gate(2)) * Composed{right_cells};
+  return {CellOutput<Composed>::from(gate(4), cell).next_hidden().tensor, cell.tensor};
+}
+
+// It reads the schedule on the host, a level at a time.
+Tensors reference(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& tensor,
+                  const Tensor& weight, const Tensor& bias, const Tensor& schedule) {
+  const Network network{leaves, leaf_cells, tensor, weight, bias};
+  const SymInt count = check_network(network, schedule);
+  if (!schedule.defined()) {
+    const auto half = [&](const Tensor& x, int side) {
+      return x.defined() ? x.narrow_symint(0, count * side, count) : x;
+    };
+    const Tensors parents = compose(network, at::cat({half(leaves, 0), half(leaves, 1)}, 1),
+                                    half(leaf_cells, 0), half(leaf_cells, 1));
+    return {at::cat({leaves, parents[0]}),
+            leaf_cells.defined() ? at::cat({leaf_cells, parents[1]}) : Tensor(),
+            {},
+            {}};
+  }
+  const auto with_room = [&](const Tensor& x) {
+    return x.defined() ? at::cat({x, x.new_zeros_symint({count, network.size()})}) : x;
+  };
+  Tensor states = with_room(leaves);
+  Tensor cells = with_room(leaf_cells);
+  const Tensor ends = schedule.select(1, kLevelEnd).cpu();
+  const int64_t rows = count.guard_int(__FILE__, __LINE__);
+  for (int64_t begin = 0, end = 0; begin < rows; begin = end) {
+    end = std::clamp<int64_t>(ends[begin].item<int64_t>(), begin + 1, rows);
+    const Tensor level = schedule.slice(0, begin, end).to(at::kLong);
+    const auto of = [&](const Tensor& x, int column) {
+      return x.defined() ? x.index_select(0, level.select(1, column)) : x;
+    };
+    const Tensors parents =
+        compose(network, at::cat({of(states, kLeftChild), of(states, kRightChild)}, 1),
+                of(cells, kLeftChild), of(cells, kRightChild));
+    states = states.index_copy(0, level.select(1, kOwnNode), parents[0]);
+    if (cells.defined()) cells = cells.index_copy(0, level.select(1, kOwnNode), parents[1]);
+  }
+  return {states, cells, {}, {}};
+}
+
+// Σ gates ⊗ middle ⊗ last over the rows, where `middle` may be absent. Going by runs of rows bounds
+// both the memory of the outer product and the rounding error of a long sum.
+Tensor sum_over_rows(const Tensor& gates, const Tensor& middle, const Tensor& last) {
+  constexpr int64_t kLongestRun = 8192;
+  const int64_t most_elements = gates.is_cpu() ? 1 << 19 : 1 << 24;
+  const int64_t width = gates.size(1) * (middle.defined() ? middle.size(1) : 1);
+  const int64_t run =
+      middle.defined() || gates.is_cpu()
+          ? std::clamp<int64_t>(most_elements / width, 256, gates.is_cpu() ? 1024 : kLongestRun)
+          : gates.size(0);
+  Tensor sum;
+  for (int64_t first = 0; first < gates.size(0); first += run) {
+    const auto rows = [&](const Tensor& x) {
+      return run >= x.size(0) ? x : x.slice(0, first, first + run);
+    };
+    const Tensor factor =
+        (middle.defined() ? rows(gates).unsqueeze(2).mul(rows(middle).unsqueeze(1)).flatten(1)
+                          : rows(gates))
+            .t();
+    sum = sum.defined() ? sum.addmm_(factor, rows(last)) : factor.mm(rows(last));
+  }
+  return sum;
+}
+
+// What a walk up leaves: values, or their tangents.
+struct Trace {
+  Tensor states, cells, pairs, products;
+};
+
+// The gradients that a walk down leaves.
+struct Adjoint {
+  Tensor states, cells, gates;
+};
+
+class Walker {
+ public:
+  Walker(const Network& network, const Tensor& schedule)
+      : network_(network),
+        schedule_(schedule),
+        rows_(check_network(network, schedule)),
+        nodes_(network.leaves.sym_size(0) + rows_) {}
+
+  Trace up() {
+    const Trace trace = allocate(network_);
+    if (has_work()) run_on_device_of(trace.states, WalkUp{describe(trace, {}, nullptr)});
+    return trace;
+  }
+
+  Trace up_along(const Trace& trace, const Network& tangents) {
+    Trace result = allocate(tangents);
+    if (!has_work()) return result;
+    const Tensor& matrix = network_.tensor.defined() ? tangents.tensor : tangents.weight;
+    const Tensor used =
+        network_.tensor.defined() ? matrix.add(matrix.mT()).mul_(0.5).flatten(0, 1) : matrix;
+    result.products = trace.pairs.mm(used.t());
+    run_on_device_of(trace.states, WalkUp{describe(trace, result, &tangents)});
+    return result;
+  }
+
+  Adjoint down(const Trace& trace, const Tensor& grad_states, const Tensor& grad_cells) {
+    check_trace(trace, grad_states, grad_cells);
+    const Adjoint adjoint = start_adjoint(grad_states, grad_cells);
+    if (has_work()) walk_down(describe(trace, {}, nullptr), adjoint, {}, {});
+    return adjoint;
+  }
+
+  Adjoint down_along(const Trace& trace, const Trace& slopes, const Adjoint& adjoint,
+                     const Network& tangents) {
+    const Adjoint result = start_adjoint({}, {});
+    if (has_work()) {
+      walk_down(describe(trace, slopes, &tangents), adjoint, result,
+                network_.tensor.defined() ? Tensor() : adjoint.gates.mm(tangents.weight));
+    }
+    return result;
+  }
+
+  // The parameters' gradients are products over all nodes at once. They are linear in the gates'
+  // gradients, so `slopes` and `along` give their tangents by the product rule.
+  Tensors gradients(int64_t wanted, const Trace& trace, const Adjoint& adjoint,
+                    const Trace* slopes = nullptr, const Adjoint* along = nullptr) const {
+    const Network& network = network_;
+    if (!has_work()) {
+      const Tensors rest =
+          gradients_for({network.tensor, network.weight, network.bias}, wanted >> 2);
+      return joined(leaf_gradients(wanted, along != nullptr ? *along : adjoint),
+                    network.leaves.is_meta() ? rest : zeroed(rest));
+    }
+    const Adjoint& leading = along != nullptr ? *along : adjoint;
+    Tensors results = leaf_gradients(wanted, leading);
+    results.resize(5);
+    if (wants(wanted, 2) && network.tensor.defined()) {
+      results[2] =
+          sum_over_rows(leading.gates, trace.pairs, trace.pairs).view(network.tensor.sizes());
+      if (slopes != nullptr) {
+        const Tensor mixed =
+            sum_over_rows(adjoint.gates, trace.pairs, slopes->pairs).view(network.tensor.sizes());
+        results[2].add_(mixed).add_(mixed.mT());
+      }
+    }
+    if (wants(wanted, 3)) {
+      results[3] = sum_over_rows(leading.gates, {}, trace.pairs);
+      if (slopes != nullptr) results[3].add_(sum_over_rows(adjoint.gates, {}, slopes->pairs));
+    }
+    if (wants(wanted, 4)) results[4] = leading.gates.sum(0);
+    return results;
+  }
+
+ private:
+  bool has_work() const { return !network_.leaves.is_meta() && rows_ > 0 && network_.size() > 0; }
+  Tensor matrix_of(const SymInt& rows, const SymInt& columns) const {
+    return empty({rows, columns}, network_.leaves.options());
+  }
+
+  Trace allocate(const Network& from) const {
+    const auto with_room = [&](const Tensor& leaves) {
+      if (!leaves.defined()) return Tensor();
+      Tensor all = matrix_of(nodes_, network_.size());
+      if (!all.is_meta()) all.narrow(0, 0, leaves.size(0)).copy_(leaves);
+      return all;
+    };
+    return {with_room(from.leaves), with_room(from.leaf_cells),
+            matrix_of(rows_, network_.size() * 2), matrix_of(rows_, network_.products())};
+  }
+
+  Adjoint start_adjoint(const Tensor& grad_states, const Tensor& grad_cells) const {
+    const auto own = [&](const Tensor& grad) {
+      Tensor result = matrix_of(nodes_, network_.size());
+      return result.is_meta() ? result : grad.defined() ? result.copy_(grad) : result.zero_();
+    };
+    return {own(grad_states), network_.leaf_cells.defined() ? own(grad_cells) : Tensor(),
+            matrix_of(rows_, network_.gates())};
+  }
+
+  Tensors leaf_gradients(int64_t wanted, const Adjoint& adjoint) const {
+    const auto of_leaves = [&](const Tensor& all) {
+      return all.defined() ? all.narrow_symint(0, 0, nodes_ - rows_) : all;
+    };
+    return only(wanted, {of_leaves(adjoint.states), of_leaves(adjoint.cells)});
+  }
+
+  void check_trace(const Trace& trace, const Tensor& grad_states, const Tensor& grad_cells) const {
+    const auto expect = [&](const char* name, const Tensor& tensor, const SymInt& rows,
+                            const SymInt& columns) {
+      check.floating(name, tensor);
+      check.shape(name, tensor, {rows, columns}, "the forward pass's");
+      check.dtype(name, tensor, {network_.leaves.scalar_type()});
+    };
+    expect("states", trace.states, nodes_, network_.size());
+    if (network_.leaf_cells.defined()) expect("cells", trace.cells, nodes_, network_.size());
+    expect("pairs", trace.pairs, rows_, network_.size() * 2);
+    expect("products", trace.products, rows_, network_.products());
+    check.like("grad_states", grad_states, "states", trace.states);
+    check.like("grad_cells", grad_cells, "cells", trace.cells);
+  }
+
+  // A walk writes only tensors that were made here, which are dense.
+  Buffer buffer(const Tensor& value, const Tensor& tangent) {
+    return {const_cast<void*>(held_.dense(value)), target_of(tangent)};
+  }
+
+  TreeWalk describe(const Trace& trace, const Trace& slopes, const Network* tangents) {
+    const Network& along = tangents != nullptr ? *tangents : Network{};
+    const Schedule schedule{static_cast<const int32_t*>(held_.dense(schedule_)),
+                            static_cast<int>(rows_.expect_int()),
+                            static_cast<int>(nodes_.expect_int())};
+    return {dtype_of(network_.leaves),
+            tangents != nullptr,
+            network_.cell(),
+            schedule,
+            static_cast<int>(network_.leaves.size(1)),
+            held_.dense(network_.tensor.defined() ? network_.tensor : network_.weight),
+            held_.dense(network_.weight, along.weight),
+            held_.dense(network_.bias, along.bias),
+            buffer(trace.states, slopes.states),
+            buffer(trace.cells, slopes.cells),
+            buffer(trace.pairs, slopes.pairs),
+            buffer(trace.products, slopes.products)};
+  }
+
+  void walk_down(const TreeWalk& walk, const Adjoint& adjoint, const Adjoint& tangents,
+                 Tensor grad_pairs) {
+    // The CPU sums each pair's gradient here before it hands it on.
+    if (!grad_pairs.defined() && network_.leaves.is_cpu())
+      grad_pairs = matrix_of(rows_, network_.size() * 2).zero_();
+    run_on_device_of(adjoint.states,
+                     WalkDown{walk, buffer(adjoint.states, tangents.states),
+                              buffer(adjoint.cells, tangents.cells),
+                              buffer(adjoint.gates, tangents.gates), target_of(grad_pairs)});
+  }
+
+  Network network_;
+  Tensor schedule_;
+  SymInt rows_, nodes_;
+  Inputs held_;
+};
+
+Tensors forward(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& tensor,
+                const Tensor& weight, const Tensor& bias, const Tensor& schedule) {
+  const Trace trace = Walker({leaves, leaf_cells, tensor, weight, bias}, schedule).up();
+  return {trace.states, trace.cells, trace.pairs, trace.products};
+}
+
+Tensors backward(const Tensor& grad_states, const Tensor& grad_cells, const Tensor& leaves,
+                 const Tensor& leaf_cells, const Tensor& tensor, const Tensor& weight,
+                 const Tensor& bias, const Tensor& schedule, const Tensor& states,
+                 const Tensor& cells, const Tensor& pairs, const Tensor& products, int64_t wanted) {
+  Walker walker({leaves, leaf_cells, tensor, weight, bias}, schedule);
+  const Trace trace{states, cells, pairs, products};
+  return walker.gradients(wanted, trace, walker.down(trace, grad_states, grad_cells));
+}
+
+Tensors double_backward(const Tensor& grad_grad_leaves, const Tensor& grad_grad_leaf_cells,
+                        const Tensor& grad_grad_tensor, const Tensor& grad_grad_weight,
+                        const Tensor& grad_grad_bias, const Tensor& grad_states,
+                        const Tensor& grad_cells, const Tensor& leaves, const Tensor& leaf_cells,
+                        const Tensor& tensor, const Tensor& weight, const Tensor& bias,
+                        const Tensor& schedule, const Tensor& states, const Tensor& cells,
+                        const Tensor& pairs, const Tensor& products, int64_t wanted) {
+  Walker walker({leaves, leaf_cells, tensor, weight, bias}, schedule);
+  const auto along = [](const Tensor& tangent, const char* name, const Tensor& value) {
+    check.like("a second gradient", tangent, name, value);
+    return tangent.defined() || !value.defined() ? tangent : at::zeros_like(value);
+  };
+  const Network tangents{along(grad_grad_leaves, "leaves", leaves),
+                         along(grad_grad_leaf_cells, "leaf_cells", leaf_cells),
+                         along(grad_grad_tensor, "tensor", tensor),
+                         along(grad_grad_weight, "weight", weight),
+                         along(grad_grad_bias, "bias", bias)};
+  const Trace trace{states, cells, pairs, products};
+  const Adjoint adjoint = walker.down(trace, grad_states, grad_cells);
+  const Trace slopes = walker.up_along(trace, tangents);
+  const Adjoint adjoint_slopes = walker.down_along(trace, slopes, adjoint, tangents);
+  return joined(only(wanted, {slopes.states, slopes.cells}),
+                walker.gradients(wanted >> 2, trace, adjoint, &slopes, &adjoint_slopes));
+}
+
+// 16-bit networks run in float32, which keeps errors from growing with the height.
+Tensors walk(const Network& network, const Tensor& schedule) {
+  static const Call fused("_tree_network");
+  const at::ScalarType real = real_type(network.leaves);
+  const Tensor bias = network.bias.defined()
+                          ? network.bias
+                          : at::zeros_symint({network.gates()}, network.leaves.options());
+  const Tensors results =
+      fused(cast(network.leaves, real), cast(network.leaf_cells, real), cast(network.tensor, real),
+            cast(network.weight, real), cast(bias, real), schedule);
+  return {cast(results[0], network.leaves.scalar_type()),
+          cast(results[1], network.leaves.scalar_type())};
+}
+
+Tensor recursive_network(const Tensor& leaves, const Tensor& tensor, const Tensor& weight,
+                         const Tensor& bias, const Tensor& schedule) {
+  const Checks named(tensor.defined() ? "RNTN" : "RecursiveNN");
+  named.floating("leaves", leaves);
+  named.rank("leaves", leaves, 2, 2, "[num_leaves, d]");
+  check_parameters(named, {leaves, {}, tensor, weight, bias});
+  return walk({leaves, {}, tensor, weight, bias}, schedule)[0];
+}
+
+Tensors tree_lstm(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& weight,
+                  const Tensor& bias, const Tensor& schedule) {
+  constexpr Checks named("TreeLSTM");
+  named.floating("leaves", leaves);
+  named.rank("leaves", leaves, 2, 2, "[num_leaves, H]");
+  check_parameters(named, {leaves, leaf_cells, {}, weight, bias});
+  return walk({leaves, leaf_cells, {}, weight, bias}, schedule);
+}
+
+Tensor tensor_compose(const Tensor& left, const Tensor& right, const Tensor& tensor,
+                      const Tensor& weight, const Tensor& bias) {
+  constexpr Checks named("tensor_compose");
+  named.floating("left", left);
+  named.rank("left", left, 2, 2, "[N, d]");
+  named.like("right", right, "left", left);
+  check_parameters(named, {left, {}, tensor, weight, bias});
+  // A copy, since the backward needs the states as they are.
+  return walk({at::cat({left, right}), {}, tensor, weight, bias}, {})[0]
+      .narrow_symint(0, left.sym_size(0) * 2, left.sym_size(0))
+      .clone();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  const std::string arguments =
+      "Tensor leaves, Tensor? leaf_cells, Tensor? tensor, Tensor weight, Tensor bias, Tensor? "
+      "schedule";
+  define(library,
+         ("_tree_network(" + arguments +
+          ") -> (Tensor states, Tensor cells, Tensor pairs, Tensor products)")
+             .c_str(),
+         forward, reference)
+      .backward(("_tree_network_backward(Tensor? grad_states, Tensor? grad_cells, " + arguments +
+                 ", Tensor states, Tensor? cells, Tensor pairs, Tensor products, int wanted) "
+                 "-> (Tensor grad_leaves, Tensor grad_leaf_cells, Tensor grad_tensor, Tensor "
+                 "grad_weight, Tensor grad_bias)")
+                    .c_str(),
+                backward)
+      .double_backward(double_backward);
+  define_composite(library,
+                   "_recursive_network(Tensor leaves, Tensor? tensor, Tensor weight, Tensor? bias, "
+                   "Tensor schedule) -> Tensor",
+                   recursive_network)
+      .promoting({"leaves", "tensor", "weight"});
+  define_composite(library,
+                   "_tree_lstm(Tensor leaves, Tensor leaf_cells, Tensor weight, Tensor? bias, "
+                   "Tensor schedule) -> (Tensor, Tensor)",
+                   tree_lstm)
+      .promoting({"leaves", "leaf_cells", "weight"});
+  define_composite(library,
+                   "tensor_compose(Tensor left, Tensor right, Tensor? tensor, Tensor weight, "
+                   "Tensor? bias=None) -> Tensor",
+                   tensor_compose)
+      .promoting({"left", "right", "tensor", "weight"});
+}
+
+}  // namespace torchops

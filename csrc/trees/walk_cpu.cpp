@@ -1,0 +1,121 @@
+// The walks on the CPU: BLAS for a level's product, and threads over its nodes for the rest.
+#include "core/cpu.h"
+#include "trees/blas.h"
+#include "trees/cells_math.h"
+
+namespace torchops {
+namespace {
+
+template <class S, class Body>
+void each_node(const TreeWalk& walk, int begin, int end, int64_t cost, const Body& body) {
+  vectorized_ranges(end - begin, cost, [&](int64_t first, int64_t last) {
+    const TreeWalk own = walk;
+    for (auto row = static_cast<int>(begin + first); row < begin + last; ++row)
+      body(TreeNode<S>(own, row), row);
+  });
+}
+
+template <class Body>
+TORCHOPS_INLINE void each_unit(int count, const Body& body) {
+  TORCHOPS_SIMD
+  for (int k = 0; k < count; ++k) body(k);
+}
+
+template <class R>
+std::vector<R> symmetric_parts(const TreeWalk& walk) {
+  const int64_t side = 2 * walk.size;
+  std::vector<R> parts(walk.size * side * side);
+  parallel_ranges(walk.size, side * side, [&](int64_t begin, int64_t end) {
+    for (int64_t k = begin; k < end; ++k) {
+      const R* slice = static_cast<const R*>(walk.matrix) + k * side * side;
+      for (int64_t i = 0; i < side; ++i) {
+        for (int64_t j = 0; j < side; ++j)
+          parts[(k * side + i) * side + j] = (slice[i * side + j] + slice[j * side + i]) / 2;
+      }
+    }
+  });
+  return parts;
+}
+
+template <class S>
+void walk_up(const WalkUp& walk) {
+  using R = PartOf<S>;
+  const int size = walk.size;
+  const int64_t products = walk.product_count();
+  const std::vector<R> symmetric =
+      walk.cell == TreeCell::tensor ? symmetric_parts<R>(walk) : std::vector<R>();
+  const void* matrix = symmetric.empty() ? walk.matrix : symmetric.data();
+  for (int begin = 0, end = 0; begin < walk.schedule.count; begin = end) {
+    end = walk.schedule.level_end(begin);
+    each_node<S>(walk, begin, end, size, [&](const TreeNode<S>& node, int /*row*/) {
+      for (int side = 0; side < 2; ++side)
+        std::copy_n(node.child(walk.states, side).written, size, node.pair.written + side * size);
+    });
+    const TreeNode<S> first(walk, begin);
+    multiply_matrices({walk.dtype, end - begin, products, 2 * size, first.pair.written, matrix,
+                       true, first.z.written, kIsDual<S>});
+    each_node<S>(walk, begin, end, 2 * products, [&](const TreeNode<S>& node, int /*row*/) {
+      if (walk.cell == TreeCell::lstm) return each_unit(size, [&](int k) { node.lstm_forward(k); });
+      if (walk.cell == TreeCell::plain)
+        return each_unit(size, [&](int k) { node.activate(k, node.z[k]); });
+      for (int k = 0; k < size; ++k) {
+        S sum[1] = {};
+        add_terms(2 * size, sum, [&](int64_t j, S(&term)[1]) {
+          term[0] = node.tensor_term(k, static_cast<int>(j));
+        });
+        node.activate(k, sum[0]);
+      }
+    });
+  }
+}
+
+template <class S>
+void walk_down(const WalkDown& walk) {
+  using R = PartOf<S>;
+  const int size = walk.size;
+  const auto grad_pair = [&](int row) {
+    return static_cast<R*>(walk.grad_pairs) + int64_t{row} * 2 * size;
+  };
+  for (int end = walk.schedule.count, begin = 0; end > 0; end = begin) {
+    begin = walk.schedule.level_begin(end);
+    each_node<S>(walk, begin, end, 2 * walk.product_count(), [&](const TreeNode<S>& node, int row) {
+      if (walk.cell == TreeCell::lstm)
+        return each_unit(size, [&](int k) { node.lstm_backward(walk, k); });
+      const BufferRow<S> grad_gates = node.grad_gates(walk);
+      each_unit(size, [&](int k) { grad_gates.set(k, node.grad_sum(walk, k)); });
+      R* sums = grad_pair(row);
+      for (int k = 0; k < size && walk.cell == TreeCell::tensor; ++k) {
+        const S grad = grad_gates[k];
+        each_unit(2 * size, [&](int j) { sums[j] += leading(grad * node.tensor_slope(k, j)); });
+      }
+    });
+    if (walk.cell != TreeCell::tensor) {
+      const R* grad_gates = TreeNode<S>(walk, begin).grad_gates(walk).written;
+      multiply_matrices({walk.dtype, end - begin, 2 * size, walk.gates(), grad_gates, walk.matrix,
+                         false, grad_pair(begin), true});
+    }
+    each_node<S>(walk, begin, end, size, [&](const TreeNode<S>& node, int row) {
+      for (int side = 0; side < 2; ++side) {
+        R* target = node.child(walk.grad_states, side).written;
+        const R* source = grad_pair(row) + side * size;
+        each_unit(size, [&](int k) { target[k] += source[k]; });
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void run(Cpu /*device*/, const WalkUp& args) {
+  with_real(args.dtype, [&](auto real) {
+    with_scalar<decltype(real)>(args.dual, [&](auto scalar) { walk_up<decltype(scalar)>(args); });
+  });
+}
+
+void run(Cpu /*device*/, const WalkDown& args) {
+  with_real(args.dtype, [&](auto real) {
+    with_scalar<decltype(real)>(args.dual, [&](auto scalar) { walk_down<decltype(scalar)>(args); });
+  });
+}
+
+}  // namespace torchops
