@@ -13,7 +13,7 @@ class ChannelSweeps {
   }
 
   bool has_data() const { return !x_.is_meta() && x_.numel() > 0; }
-  double count() const { return static_cast<double>(x_.numel() / x_.size(1)); }
+  double count() const { return static_cast<double>(x_.numel()) / static_cast<double>(x_.size(1)); }
   const Tensor& x() const { return x_; }
   Tensor like_x(bool wanted = true) const { return gradient_for(x_, wanted, format_); }
   Tensor per_channel() const { return empty({x_.sym_size(1)}, x_.options().dtype(real_type(x_))); }

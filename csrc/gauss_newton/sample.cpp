@@ -111,7 +111,7 @@ Sample describe(Inputs& inputs, const Operands& operands, const Operands* tangen
   const at::ScalarType real = real_type(features);
   return {dtype_of(features),
           tangents != nullptr,
-          channels_last || !reads_features,
+          channels_last,
           features.size(0),
           features.size(1),
           points.size(1),
@@ -160,17 +160,21 @@ Tensors backward_pass(const Tensor& grad_values, const Tensor& grad_gradient,
     return grad.defined() ? grad : empty(shape, operands.features.options()).zero_();
   };
   Inputs inputs;
-  run_on_device_of(features, SampleBackward{describe(inputs, operands, tangents, wants(wanted, 1)),
-                                            inputs.aligned(or_zeros(grad_values, sizes)),
-                                            inputs.aligned(or_zeros(grad_gradient, gradient_sizes)),
-                                            scatter.target(), target_of(grad_points)});
+  SampleBackward job{describe(inputs, operands, tangents, wants(wanted, 1)),
+                     inputs.aligned(or_zeros(grad_values, sizes)),
+                     inputs.aligned(or_zeros(grad_gradient, gradient_sizes)), scatter.target(),
+                     target_of(grad_points)};
+  // Where a GPU reads the image as it lies, it adds to the gradient that way too.
+  const bool planar = features.is_cuda() && !job.channels_last && job.grad_features.rows == nullptr;
+  if (planar) job.grad_features.plane = job.pixels();
+  run_on_device_of(features, job);
   Tensor grad_features = scatter.finish(features.scalar_type());
   if (grad_features.defined()) {
     if (format == at::MemoryFormat::ChannelsLast) {
       grad_features =
           grad_features.view({features.size(0), features.size(2), features.size(3), channels})
               .permute({0, 3, 1, 2});
-    } else if (channels == 1) {
+    } else if (planar || channels == 1) {
       grad_features = grad_features.view(features.sizes());
     } else {
       const Tensor by_pixel = std::exchange(grad_features, gradient_for(features, true));

@@ -89,9 +89,9 @@ __global__ void __launch_bounds__(kPointThreads)
       R terms[V];
       TORCHOPS_UNROLL
       for (int v = 0; v < V; ++v) terms[v] = grad_taps[v][t];
-      args.grad_features.template add<Repeatable>(
-          point * kSampleTaps + t, problem * args.pixels() + stencil.pixel(t, args.width),
-          args.channels, c, terms);
+      args.grad_features.template add<Repeatable>(point * kSampleTaps + t, problem * args.pixels(),
+                                                  stencil.pixel(t, args.width), args.channels, c,
+                                                  terms);
     }
   }
   if (args.grad_coordinates == nullptr) return;

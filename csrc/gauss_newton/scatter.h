@@ -10,16 +10,21 @@ namespace torchops {
 struct Scatter {
   void* sums = nullptr;
   int64_t* rows = nullptr;
+  // If not zero, `sums` is planar images of this many rows each, and terms come one at a time.
+  int64_t plane = 0;
 
 #ifdef __CUDACC__
   template <bool Repeatable, class R, int V>
-  __device__ __forceinline__ void add(int64_t tap, int64_t row, int64_t channels, int64_t c,
-                                      const R (&terms)[V]) const {
+  __device__ __forceinline__ void add(int64_t tap, int64_t image_start, int64_t within,
+                                      int64_t channels, int64_t c, const R (&terms)[V]) const {
+    const int64_t row = image_start + within;
     if constexpr (Repeatable) {
       if (c == 0) rows[tap] = row;
       return store(static_cast<R*>(sums) + tap * channels + c, terms);
     }
-    R* target = static_cast<R*>(sums) + row * channels + c;
+    const bool planar = V == 1 && plane != 0;
+    R* target = static_cast<R*>(sums) +
+                (planar ? image_start * channels + c * plane + within : row * channels + c);
 
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
     if constexpr (std::is_same_v<R, float> && V == 4) {

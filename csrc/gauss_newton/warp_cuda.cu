@@ -32,19 +32,27 @@ __global__ void __launch_bounds__(kPointThreads)
   const int64_t point = groups.point();
   if (point >= groups.count) return;
   const int64_t problem = groups.problem();
+  const Taps<S> first_taps(args, point, problem, 0);
+#pragma unroll 2
   for (int64_t c = groups.lane() * V; c < args.channels; c += groups.lanes * V) {
     S sums[V] = {};
-    for (int64_t first = 0; first < args.taps; first += kTapsAhead) {
-      const Taps<S> taps(args, point, problem, first);
+    const auto add = [&](const Taps<S>& taps, int count) {
       S x[kTapsAhead][V];
       TORCHOPS_UNROLL
       for (int t = 0; t < kTapsAhead; ++t)
         Reader<S, T>(args.input).load(taps.rows[t] * args.channels + c, x[t]);
       TORCHOPS_UNROLL
       for (int i = 0; i < kTapsAhead * V; ++i) {
-        if (first + i / V < args.taps) sums[i % V] += taps.weights[i / V] * x[i / V][i % V];
+        if (i / V < count) sums[i % V] += taps.weights[i / V] * x[i / V][i % V];
       }
-    }
+    };
+    const auto count_from = [&](int64_t first) {
+      return static_cast<int>(min(args.taps - first, int64_t{kTapsAhead}));
+    };
+    add(first_taps, count_from(0));
+#pragma unroll 1
+    for (int64_t first = kTapsAhead; first < args.taps; first += kTapsAhead)
+      add(Taps<S>(args, point, problem, first), count_from(first));
     store(static_cast<T*>(args.output) + point * args.channels + c, sums);
   }
 }
@@ -79,7 +87,7 @@ __global__ void __launch_bounds__(kPointThreads)
         R terms[V];
         TORCHOPS_UNROLL
         for (int v = 0; v < V; ++v) terms[v] = grad[v] * leading(taps.weights[t]);
-        args.grad_input.template add<Repeatable>(point * args.taps + first + t, taps.rows[t],
+        args.grad_input.template add<Repeatable>(point * args.taps + first + t, 0, taps.rows[t],
                                                  args.channels, c, terms);
       }
     }
@@ -97,12 +105,17 @@ __global__ void __launch_bounds__(kPointThreads)
 }  // namespace
 
 void run(const Gpu& gpu, const WarpForward& args) {
-  with_packed_types(args.dtype, args.dual, args.channels % kChannelPack == 0,
-                    [&](auto scalar, auto type, auto pack) {
-                      const PointGroups groups(args.batch, args.points, args.channels / pack);
-                      launch(gpu, warp_forward_kernel<decltype(scalar), decltype(type), pack>,
-                             groups.grid(), args, groups);
-                    });
+  with_packed_types(
+      args.dtype, args.dual, args.channels % kChannelPack == 0,
+      [&](auto scalar, auto type, auto pack) {
+        // Each lane takes several packs, which shares its work on the indices.
+        const int64_t packs = args.channels / pack;
+        const PointGroups groups(
+            args.batch, args.points,
+            packs <= 4 ? packs : std::max<int64_t>(packs / 4, pack == 1 && packs <= 8 ? 1 : 4));
+        launch(gpu, warp_forward_kernel<decltype(scalar), decltype(type), pack>, groups.grid(),
+               args, groups);
+      });
 }
 
 void run(const Gpu& gpu, const WarpBackward& args) {
