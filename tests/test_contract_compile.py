@@ -55,7 +55,7 @@ def test_inductor(family, device):
         sample = tensors_in(operator.arguments(device, torch.float32))
         keys.append({name: f"{operator} {name}" for name in sample})
         tensors |= {keys[-1][name]: value for name, value in sample.items()}
-        constant += [keys[-1][name] for name in operator.constant]
+        constant += [keys[-1][name] for name in operator.constant if name in sample]
 
     def run_all(tensors):
         outputs = ()

@@ -20,16 +20,22 @@ __device__ __forceinline__ char* fetch_span(char* buffer, const void* base, int6
   const char* source = static_cast<const char*>(base) + (first - lead);
   const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(buffer));
   const int end = count == 0 ? 0 : lead + count;
-  int at = threadIdx.x * kPackBytes;
 #pragma unroll 2
-  for (; at + kPackBytes <= end; at += (Threads > 0 ? Threads : blockDim.x) * kPackBytes) {
+  for (int at = threadIdx.x * kPackBytes; at + kPackBytes <= end;
+       at += (Threads > 0 ? Threads : blockDim.x) * kPackBytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + at), "l"(source + at)
                  : "memory");
   }
-  if (at < end) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + at),
-                 "l"(source + at), "r"(end - at)
-                 : "memory");
+  // The last piece may reach past the tensor, so it goes by words and then by bytes.
+  if (end % kPackBytes != 0 && threadIdx.x < 3) {
+    const int word = (end & -kPackBytes) + 4 * threadIdx.x;
+    const int byte = (end & -4) + threadIdx.x;
+    if (word + 4 <= end) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target + word),
+                   "l"(source + word)
+                   : "memory");
+    }
+    if (byte < end) buffer[byte] = source[byte];
   }
   return buffer + lead;
 }
