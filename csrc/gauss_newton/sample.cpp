@@ -164,8 +164,9 @@ Tensors backward_pass(const Tensor& grad_values, const Tensor& grad_gradient,
                      inputs.aligned(or_zeros(grad_values, sizes)),
                      inputs.aligned(or_zeros(grad_gradient, gradient_sizes)), scatter.target(),
                      target_of(grad_points)};
-  // Where a GPU reads the image as it lies, it adds to the gradient that way too.
-  const bool planar = features.is_cuda() && !job.channels_last && job.grad_features.rows == nullptr;
+  // From four channels up, atomics on whole pixels save more time than transposing the sums takes.
+  const bool planar =
+      features.is_cuda() && channels < 4 && !job.channels_last && job.grad_features.rows == nullptr;
   if (planar) job.grad_features.plane = job.pixels();
   run_on_device_of(features, job);
   Tensor grad_features = scatter.finish(features.scalar_type());
