@@ -5,7 +5,7 @@ and the library would then not load beside the user's own.
 """
 
 import importlib.util
-import os
+
 import site
 import sys
 import sysconfig
@@ -31,10 +31,13 @@ def user_package_folders() -> list[str]:
 def expose_torch() -> bool:
     if importlib.util.find_spec("torch") is not None:
         return True
+    isolated = list(sys.path)
     for folder in user_package_folders():
-        if os.path.isfile(os.path.join(folder, "torch", "version.py")):
-            sys.path.append(folder)  # last, so that the build's own setuptools still wins
+        # This follows .pth files, and appends, so that the build's own setuptools still wins.
+        site.addsitedir(folder)
+        if importlib.util.find_spec("torch") is not None:
             return True
+    sys.path[:] = isolated
     return False
 
 
