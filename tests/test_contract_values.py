@@ -103,7 +103,7 @@ def test_channels_last_is_not_copied(operator):
     copied = [
         event.input_shapes[0] for event in profile.function_events if event.name == "aten::copy_"
     ]
-    assert [shape for shape in copied if len(shape) in CHANNELS_LAST] == []
+    assert sum(len(shape) in CHANNELS_LAST for shape in copied) == operator.resized, copied
 
 
 @operators_promising("non_finite")

@@ -181,6 +181,7 @@ OPERATORS = [
         shortcut_sample,
         *[("source", normal(*shape)) for shape in [(1, 3, 4, 6), (2, 3, 6, 6), (3, 4, 6)]],
         UNKNOWN_ACTIVATION,
+        resized=2,
         exempt=ONE_GRADIENT,
     ),
     scale_channels_entry(per_cell=False),

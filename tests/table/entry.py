@@ -36,6 +36,9 @@ class Operator:
     through_ops: bool = False
     # Whether a backward pass scatters with atomics on the GPU.
     atomics: bool = False
+    # Images that forward and backward together copy to another size, keeping their layout.
+    resized: int = 0
+
     exempt: dict = field(default_factory=dict)
 
     def __post_init__(self):
