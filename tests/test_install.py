@@ -5,6 +5,7 @@ import runpy
 import site
 import sys
 import sysconfig
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -63,16 +64,12 @@ def build_requirements():
 @pytest.fixture
 def hidden_packages(tmp_path, monkeypatch):
     """As under pip's isolation: torch cannot be imported, and this is the user's package folder."""
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util,
-        "find_spec",
-        lambda name, package=None: None if name == "torch" else find_spec(name, package),
-    )
+    visible = [folder for folder in sys.path if not Path(folder, "torch").exists()]
+    monkeypatch.setattr(sys, "path", visible)
+    monkeypatch.setattr(importlib.util, "find_spec", PathFinder.find_spec)
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     monkeypatch.setattr(site, "getsitepackages", list)
     monkeypatch.setattr(site, "getusersitepackages", lambda: str(tmp_path / "absent"))
-    monkeypatch.setattr(sys, "path", list(sys.path))
     return tmp_path
 
 
@@ -80,11 +77,13 @@ def test_a_torch_that_can_be_imported_is_not_asked_for():
     assert build_requirements() == []
 
 
-def test_a_torch_hidden_by_isolation_is_used(hidden_packages):
-    (hidden_packages / "torch").mkdir()
-    (hidden_packages / "torch" / "version.py").touch()
+@pytest.mark.parametrize("folder", [".", "elsewhere"])
+def test_a_torch_hidden_by_isolation_is_used(hidden_packages, folder):
+    (hidden_packages / folder / "torch").mkdir(parents=True)
+    (hidden_packages / folder / "torch" / "__init__.py").touch()
+    (hidden_packages / "link.pth").write_text(folder)
     assert build_requirements() == []
-    assert sys.path[-1] == str(hidden_packages)
+    assert sys.path[-1] == str(hidden_packages / folder)
 
 
 def test_torch_is_asked_for_when_there_is_none(hidden_packages):

@@ -5,7 +5,6 @@ and the library would then not load beside the user's own.
 """
 
 import importlib.util
-
 import site
 import sys
 import sysconfig
@@ -28,14 +27,19 @@ def user_package_folders() -> list[str]:
     return folders
 
 
+def has_torch() -> bool:
+    spec = importlib.util.find_spec("torch")
+    return spec is not None and spec.origin is not None  # an empty folder has no origin
+
+
 def expose_torch() -> bool:
-    if importlib.util.find_spec("torch") is not None:
+    if has_torch():
         return True
     isolated = list(sys.path)
     for folder in user_package_folders():
         # This follows .pth files, and appends, so that the build's own setuptools still wins.
         site.addsitedir(folder)
-        if importlib.util.find_spec("torch") is not None:
+        if has_torch():
             return True
     sys.path[:] = isolated
     return False
