@@ -168,7 +168,7 @@ struct NormSums : SweepCounts<2 + IsDual, 4 << IsDual, 1 + IsDual, 2 << IsDual, 
   using Normalising<IsDual, 4>::prepares;
 
   TORCHOPS_MAP {
-    const auto element = this->element(in, p, activated);
+    auto element = this->element(in, p, activated);
     const auto weighted = element.grad_z * element.normalised;
     terms[0] = primal(element.grad_z);
     terms[1] = primal(weighted);
@@ -193,7 +193,7 @@ struct NormBackward : SweepCounts<2 + IsDual, 6 << IsDual, 1, 0, 1 + IsDual>,
   using Normalising<IsDual, 6>::prepares;
 
   TORCHOPS_MAP {
-    const auto element = this->element(in, p, activated);
+    auto element = this->element(in, p, activated);
     const auto through_statistics =
         this->get(p, kGradBias) + element.normalised * this->get(p, kGradWeight);
     out[0] =

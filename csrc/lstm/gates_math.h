@@ -46,8 +46,7 @@ struct Gates : Formula<Inputs, Parts<1, 1>, Parameters> {
     const S next_cell = update.next_cell(x[0]);
     const auto output = CellOutput<S>::from(peeping(gate(x, p, 3), p, 2, next_cell), next_cell);
     const S grad_o = output.grad_o(gy[1]);
-    const auto grad =
-        update.backward(x[0], peeping(gy[0] + output.grad_shown(gy[1]), p, 2, grad_o));
+    auto grad = update.backward(x[0], peeping(gy[0] + output.grad_shown(gy[1]), p, 2, grad_o));
     gx[0] = peeping(peeping(grad.cell, p, 0, grad.i), p, 1, grad.f);
     gx[1] = grad.i;
     gx[2] = either(forget_first, grad.f, grad.u);

@@ -158,7 +158,7 @@ struct LayerNormGates {
         const S grad_hidden = row.or_zero(in[kGradNextHidden], h);
         const S through_norm = cell_norm.backward(
             saved(4)[h], output.grad_shown(grad_hidden) * p[kGainCell][h], cell_means);
-        const auto grad = CellUpdate<S>{saved(0)[h], saved(2)[h], saved(1)[h]}.backward(
+        auto grad = CellUpdate<S>{saved(0)[h], saved(2)[h], saved(1)[h]}.backward(
             in[kCell][h], row.or_zero(in[kGradNextCell], h) + through_norm);
         row.write(kGradCell, h, grad.cell);
         const S grad_gates[4] = {grad.i, grad.f, grad.u, output.grad_o(grad_hidden)};
