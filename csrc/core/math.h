@@ -28,11 +28,6 @@ TORCHOPS_INLINE bool is_finite(const S& x) {
   return magnitude(primal(x)) < infinity<PartOf<S>>();
 }
 
-template <class R>
-TORCHOPS_INLINE bool is_nan(R x) {
-  return x != x;  // NOLINT(misc-redundant-expression)
-}
-
 namespace detail {
 
 template <class R>

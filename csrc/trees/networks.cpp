@@ -7,6 +7,7 @@
 #include "core/composed.h"
 #include "core/lstm_cell.h"
 #include "core/tensors.h"
+#include "trees/topology.h"
 #include "trees/walk.h"
 
 namespace torchops {
@@ -15,7 +16,6 @@ namespace {
 // These keep positions in the matrix within 32 bits.
 constexpr int64_t kLargestTensorSize = 512;
 constexpr int64_t kLargestSize = 8192;
-constexpr int64_t kMostNodes = int64_t{1} << 30;
 
 // The differentiable arguments of the fused operator, or their tangents or gradients. With
 // `leaf_cells` it is an LSTM.

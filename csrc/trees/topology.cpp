@@ -9,8 +9,6 @@
 namespace torchops {
 namespace {
 
-constexpr int64_t kMostNodes = int64_t{1} << 30;
-
 [[noreturn]] void refuse(int64_t node, const std::string& problem) {
   throw std::invalid_argument("Forest: node " + std::to_string(node) + " " + problem);
 }

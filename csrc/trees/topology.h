@@ -7,6 +7,8 @@
 
 namespace torchops {
 
+constexpr int64_t kMostNodes = int64_t{1} << 30;
+
 // Nodes are numbered leaves first, and children before their parents. Nothing here recurses.
 class Topology {
  public:
