@@ -32,8 +32,21 @@ def read_build() -> dict[str, str | None]:
     return record
 
 
+def shorten_calls(name: str) -> None:
+    """Reading a call's arguments in PyTorch's general way takes longer than a small kernel."""
+    packet = getattr(ops, name)
+    overloads = {each: getattr(packet, each) for each in packet.overloads()}
+    suffixes = ["" if each == "default" else each for each in overloads]
+    for overload, suffix in zip(overloads.values(), suffixes, strict=True):
+        overload._op = library.direct_call(name, [suffix], overload._op)
+    packet._op = library.direct_call(name, suffixes, packet._op)
+    torch.jit._builtins._register_builtin(packet._op, f"torchops::{name}")
+
+
 BUILD = read_build()
 check_build(BUILD, str(torch.__version__), torch.version.cuda)
-importlib.import_module("torchops._C")
+library = importlib.import_module("torchops._C")
 
 ops = torch.ops.torchops
+for operator in library.operator_names():
+    shorten_calls(operator)

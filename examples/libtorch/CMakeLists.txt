@@ -16,7 +16,7 @@ get_filename_component(torchops_folder ${torchops_library} DIRECTORY)
 get_filename_component(torchops_file ${torchops_library} NAME)
 file(GLOB torch_libraries ${torch_folder}/lib/libtorch.so ${torch_folder}/lib/libtorch_cpu.so
      ${torch_folder}/lib/libc10.so ${torch_folder}/lib/libtorch_cuda.so
-     ${torch_folder}/lib/libc10_cuda.so)
+     ${torch_folder}/lib/libc10_cuda.so ${torch_folder}/lib/libtorch_python.so)
 
 add_executable(call_torchops main.cpp)
 target_compile_features(call_torchops PRIVATE cxx_std_20)

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "core/device.h"
+#include "python/direct_call.h"
 #include "trees/topology.h"
 
 namespace py = pybind11;
@@ -19,6 +20,8 @@ py::bytearray bytes_of(const std::vector<T>& values) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  module.def("operator_names", &torchops::operator_names);
+  module.def("direct_call", &torchops::direct_call);
   module.def("force_portable_kernels", &torchops::force_portable_kernels);
   module.def("instruction_set", [] {
     constexpr const char* kNames[] = {"baseline", "AVX2", "AVX-512"};
