@@ -88,8 +88,7 @@ def test_first_and_second_backward_are_fused(operator, device):
     arguments = operator.arguments(device, torch.float32)
     forward, backward, second = record_passes(operator.function, arguments, operator.constant)
     assert forward
-    assert backward
-    assert second
+    assert bool(backward) == bool(second) == ("backward_kernels" not in operator.exempt)
 
 
 @operators_where(

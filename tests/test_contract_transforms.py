@@ -170,7 +170,6 @@ MAPPED_ARGUMENTS = {
     "softmax": ("x",),
     "tree_softmax": ("x",),
     "reorg": ("x",),
-    "flatten": ("x",),
     "batch_norm_act": ("x", "weight"),
     "channel_moments": ("x",),
     "lstm_layer": ("input", "weight_hh"),

@@ -203,6 +203,15 @@ def test_flatten_and_unflatten_shapes(device, shape, layout, dtype):
     assert_identical(back["output 0"], x.to(dtype))
 
 
+def test_flatten_and_unflatten_pass_their_gradient_on_without_a_copy(device):
+    x = counting(2, 3, 4, 5, device=device).requires_grad_()
+    flat = torchops.flatten(x)
+    for source, result in (x, flat), (flat, torchops.unflatten(flat, (4, 5))):
+        (gradient,) = torch.autograd.grad(result, source, result.detach())
+        assert gradient.data_ptr() == result.data_ptr()
+        assert_identical(gradient, source)
+
+
 def test_unflatten_refuses_a_shape_whose_area_overflows():
     with pytest.raises(ValueError, match="that fits x"):
         torchops.unflatten(torch.ones(1, 4, 2), (4, 2**62 + 1))

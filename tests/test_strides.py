@@ -39,19 +39,49 @@ def test_any_mix_of_views(device, seed):
     values = {name: torch.randn(shape, device=device).to(dtype) for name in "abs"}
     arguments = {name: random_view(draw, value) for name, value in values.items()}
 
-    def probe(like, seed):
-        numbers = torch.arange(like.numel(), device=like.device).remainder(7) - 3
-        return random_view(random.Random(seed), numbers.to(like.dtype).view(like.shape))
+    assert_matches_formula(
+        torchops.weighted_sum, formulas.weighted_sum, arguments, probe=viewed_probe
+    )
 
-    assert_matches_formula(torchops.weighted_sum, formulas.weighted_sum, arguments, probe=probe)
+
+def viewed_probe(like, seed):
+    numbers = torch.arange(like.numel(), device=like.device).remainder(7) - 3
+    return random_view(random.Random(seed), numbers.to(like.dtype).view(like.shape))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ["channel_affine", "scale_channels", "channel_moments", "sam"])
+@pytest.mark.parametrize("seed", range(24))
+def test_images_with_gaps_in_several_dimensions(device, name, seed):
+    draw = random.Random(seed)
+    batch, channels, *plane = shape = [draw.choice([1, 2, 3, 8]) for _ in range(3)] + [0]
+    plane[1] = shape[3] = draw.choice([2, 7, 16, 700])
+    gate = draw.choice([(batch, channels, 1, 1), (batch, 1, *plane)])
+    shapes = {"x": shape} | {
+        "channel_affine": {"scale": [channels], "bias": [channels]},
+        "scale_channels": {"gate": gate},
+        "sam": {"gate": shape},
+    }.get(name, {})
+    dtype = draw.choice(DTYPES)
+
+    def cropped(sizes):
+        around = [2 * size + 1 if draw.random() < 0.5 else size for size in sizes]
+        whole = random_view(draw, torch.randn(around, device=device).to(dtype))
+        return whole[tuple(slice(-size, None) for size in sizes)]
+
+    arguments = {key: cropped(sizes) for key, sizes in shapes.items()}
+    functions = getattr(torchops, name), getattr(formulas, name)
+    assert_matches_formula(*functions, arguments, probe=viewed_probe)
 
 
 @pytest.mark.parametrize("layout", [padded_rows, strided, transposed])
 def test_views_are_not_copied(layout):
-    a, b = (layout(torch.randn(3, 4, 5)).requires_grad_() for _ in range(2))
+    a, b = (layout(torch.randn(2, 3, 4, 5)).requires_grad_() for _ in range(2))
     with torch.autograd.profiler.profile() as profile:
         y = torchops.sam(a, b, "mish")
-        torch.autograd.grad(y, (a, b), torch.ones(()).expand_as(y))
+        gated = torchops.channel_affine(a, b[0, :, 0, 0].detach())
+        torch.autograd.grad((y, gated), (a, b), [torch.ones(()).expand_as(y)] * 2)
+        torchops.channel_moments(a)
     assert not [event for event in profile.function_events if event.name == "aten::copy_"]
 
 

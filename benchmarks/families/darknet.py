@@ -198,7 +198,7 @@ def unflatten(images: Images) -> Case:
         return images.leaf(batch, math.prod(plane), channels), plane
 
     def plain(x: Tensor, plane: Shape) -> Tensor:
-        return x.mT.unflatten(2, plane).contiguous()
+        return x.mT.unflatten(2, plane).clone(memory_format=torch.contiguous_format)
 
     return unfused(fused("unflatten", images, inputs, plain), linear=True)
 

@@ -1,4 +1,4 @@
-// Chooses the GPU kernel for two chained sweeps.
+// Chooses the GPU kernels for a sweep with a prologue, and for two chained sweeps.
 #pragma once
 
 #include "core/held_channels.cuh"
@@ -6,6 +6,17 @@
 #include "core/sweep_cuda.cuh"
 
 namespace torchops {
+
+template <class Map, class Prologue>
+void run(const Gpu& gpu, const PreparedSweep<Map, Prologue>& prepared) {
+  constexpr int64_t kMostForOneLaunch = 1 << 22;
+  const auto& [job, prologue] = prepared;
+  if (job.sweep.rows * job.sweep.columns() <= kMostForOneLaunch &&
+      detail::try_channel_teams(gpu, job, detail::NoSecondMap{}, prologue))
+    return;
+  for_each(gpu, job.sweep.channels, prologue);
+  run(gpu, job);
+}
 
 template <class First, class Second, class Prologue>
 void run(const Gpu& gpu, const ChainedSweeps<First, Second, Prologue>& job) {

@@ -14,9 +14,11 @@ std::string names_of(std::initializer_list<at::ScalarType> types) {
 
 bool has_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes) {
   const c10::SymIntArrayRef actual = tensor.sym_sizes();
-  return std::equal(
-      actual.begin(), actual.end(), sizes.begin(), sizes.end(),
-      [](const SymInt& a, const SymInt& b) { return a.sym_eq(b).expect_true(__FILE__, __LINE__); });
+  return std::equal(actual.begin(), actual.end(), sizes.begin(), sizes.end(),
+                    [](const SymInt& a, const SymInt& b) {
+                      if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a == b;
+                      return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+                    });
 }
 
 }  // namespace
@@ -32,6 +34,11 @@ void Checks::rank(const char* name, const Tensor& tensor, int64_t least, int64_t
   TORCH_CHECK_VALUE(tensor.dim() >= least && tensor.dim() <= most, op_, ": expected ", name,
                     " of shape ", layout, ", but got ", tensor.dim(),
                     " dimensions: ", tensor.sym_sizes());
+}
+
+void Checks::image(const char* name, const Tensor& tensor) const {
+  floating(name, tensor);
+  rank(name, tensor, 4, 4, "[B, C, H, W]");
 }
 
 void Checks::shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef sizes,

@@ -7,7 +7,7 @@
 
 namespace torchops {
 
-// Except for `floating` and `rank`, an absent tensor passes.
+// Except for `floating`, `rank` and `image`, an absent tensor passes.
 class Checks {
  public:
   constexpr explicit Checks(const char* op) : op_(op) {}
@@ -21,6 +21,8 @@ class Checks {
   // `layout` names the dimensions, as in "[B, N, C]".
   void rank(const char* name, const Tensor& tensor, int64_t least, int64_t most,
             const char* layout) const;
+  // Floating, and [B, C, H, W].
+  void image(const char* name, const Tensor& tensor) const;
   void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef sizes,
              const char* layout) const;
   void dtype(const char* name, const Tensor& tensor,

@@ -74,7 +74,7 @@ Tensors differentiate_parent(const Operator& op, const c10::IValue* arguments) {
     if (kind == Source::Kind::wanted) wanted = arguments[i].toInt();
   }
   // A parent that is itself a backward need only compute the results that have a gradient.
-  if (parent.arguments().back().name() == "wanted") {
+  if (parent.takes_wanted) {
     int64_t used = 0;
     for (size_t i = 0; i < output_gradients.size(); ++i) {
       if (output_gradients[i].defined()) used |= bit(i);
@@ -121,7 +121,9 @@ struct Invocation {
 // One Function serves every operator, since schemas say what to save and where gradients go.
 struct Backward : torch::autograd::Function<Backward> {
   static constexpr bool is_traceable = true;
-  static constexpr size_t kUsualSettings = 8;
+  // A larger table would be too large for the allocator's quickest path.
+  static constexpr size_t kUsualSettings = 4;
+  static constexpr int64_t kMostOperators = 1 << 16;
 
   static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/,
                                const Invocation* call) {
@@ -163,9 +165,8 @@ struct Backward : torch::autograd::Function<Backward> {
     }
     context.save_for_backward(std::move(saved));
     context.set_materialize_grads(false);
-    context.saved_data["#operator"] = op.id;
     context.saved_data["#inputs"] = call.input_bits;
-    context.saved_data["#outputs"] = call.output_bits;
+    context.saved_data["#outputs and id"] = call.output_bits * kMostOperators + op.id;
   }
 
   // With no backward operator, the reference is differentiated, which needs every argument.
@@ -197,9 +198,10 @@ struct Backward : torch::autograd::Function<Backward> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
-    const Operator& op = operator_with_id(context->saved_data["#operator"].toInt());
+    const int64_t outputs_and_id = context->saved_data["#outputs and id"].toInt();
+    const Operator& op = operator_with_id(outputs_and_id % kMostOperators);
     const int64_t input_bits = context->saved_data["#inputs"].toInt();
-    const int64_t output_bits = context->saved_data["#outputs"].toInt();
+    const int64_t output_bits = outputs_and_id / kMostOperators;
 
     Tensors gradients(op.returns().size());
     for (int i = 0, next = 0; i < static_cast<int>(gradients.size()); ++i) {

@@ -29,6 +29,7 @@ struct Operator {
   int batched = 0;  // how many of the first arguments lead with the results' batch dimension
   int unbatched_rank = 0;
 
+  bool takes_wanted = false;  // as its last argument
   bool follows_autocast = false;
   int host_argument = -1;  // may be on the CPU, wherever the others are
 

@@ -85,8 +85,9 @@ std::optional<c10::Device> common_device(const Operator& op, const c10::IValue* 
   size_t first = 0;
   const auto visit = [&](const Tensor& tensor, size_t i) {
     if (!tensor.defined()) return;
-    const bool movable = tensor.dim() == 0 || static_cast<int>(i) == op.host_argument;
-    if (!op.kernel && tensor.is_cpu() && movable) return;
+    if (!op.kernel && tensor.is_cpu() &&
+        (tensor.dim() == 0 || static_cast<int>(i) == op.host_argument))
+      return;
     if (!device) {
       device = tensor.device();
       first = i;
@@ -95,11 +96,11 @@ std::optional<c10::Device> common_device(const Operator& op, const c10::IValue* 
                 op.arguments()[i].name(), " on the device of ", op.arguments()[first].name(), ", ",
                 *device, ", but it is on ", tensor.device());
   };
-  for (size_t i = 0; i < op.arguments().size(); ++i) {
-    if (arguments[i].isTensorList()) {
-      for (const c10::IValue& item : arguments[i].toListRef()) visit(tensor_of(item), i);
-    } else {
-      visit(tensor_of(arguments[i]), i);
+  for (size_t i = 0, count = op.arguments().size(); i < count; ++i) {
+    if (arguments[i].isTensor()) visit(arguments[i].toTensor(), i);
+    if (!arguments[i].isList()) continue;
+    for (const c10::IValue& item : arguments[i].toListRef()) {
+      if (item.isTensor()) visit(item.toTensor(), i);
     }
   }
   return device;
@@ -107,7 +108,7 @@ std::optional<c10::Device> common_device(const Operator& op, const c10::IValue* 
 
 // Kernels shift these bits.
 void check_wanted(const Operator& op, const c10::IValue* arguments) {
-  if (std::string_view(op.arguments().back().name()) != "wanted") return;
+  if (!op.takes_wanted) return;
   const int64_t wanted = arguments[op.arguments().size() - 1].toInt();
   TORCH_CHECK_VALUE(wanted >= 0 && wanted < int64_t{1} << op.returns().size(),
                     op.handle.operator_name().name, ": expected wanted with a bit for each of ",
@@ -232,6 +233,7 @@ Operator& declare(torch::Library& library, const char* schema, Kernel kernel, Ke
       Operator{static_cast<int64_t>(operators().size()),
                c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()),
                std::move(kernel), std::move(reference)});
+  op.takes_wanted = op.arguments().back().name() == "wanted";
   implement(library, op, run_autocast, {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
   if (op.kernel) {
     implement(library, op, run_backend, {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta});
@@ -265,7 +267,8 @@ void replace_arguments(const Operator& op, Stack& stack, Tensors results) {
 Tensors dispatch(const Operator& op, Stack& stack) {
   op.handle.callBoxed(&stack);
   Tensors results;
-  for (const c10::IValue& result : stack) results.push_back(tensor_of(result));
+  for (c10::IValue& result : stack)
+    results.push_back(result.isTensor() ? std::move(result).toTensor() : Tensor());
   return results;
 }
 
@@ -378,7 +381,7 @@ Definition Definition::double_backward(Kernel kernel) const {
     }
   }
   for (const c10::Argument& result : op_.returns()) results += ", Tensor " + result.name();
-  if (op_.arguments().back().name() != "wanted") schema << ", int wanted";
+  if (!op_.takes_wanted) schema << ", int wanted";
   schema << ") -> (" << results.substr(2) << ")";
   return backward(schema.str().c_str(), std::move(kernel));
 }

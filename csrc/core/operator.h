@@ -33,6 +33,10 @@ decltype(auto) unbox(const c10::IValue& value) {
     return tensor_of(value);
   } else if constexpr (std::is_same_v<T, std::vector<SymInt>>) {
     return value.toSymIntVector();
+  } else if constexpr (std::is_base_of_v<c10::SmallVectorImpl<int64_t>, T>) {
+    T numbers;
+    for (const c10::IValue& item : value.toListRef()) numbers.push_back(item.toInt());
+    return numbers;
   } else if constexpr (std::is_same_v<T, std::string_view>) {
     return std::string_view(value.toStringRef());
   } else {
@@ -56,7 +60,11 @@ c10::IValue box(const T& value) {
   if constexpr (std::is_same_v<T, Tensor>) {
     if (!value.defined()) return {};
   }
-  return c10::IValue(value);
+  if constexpr (std::is_base_of_v<c10::SmallVectorImpl<int64_t>, T>) {
+    return c10::IValue(at::IntArrayRef(value));
+  } else {
+    return c10::IValue(value);
+  }
 }
 
 }  // namespace detail

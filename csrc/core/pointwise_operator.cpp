@@ -4,8 +4,6 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
-#include "core/flat_sweep.h"
-
 namespace torchops {
 
 Composed activate(Activation kind, const Composed& x) {
@@ -38,21 +36,6 @@ Activation activation_named(const Checks& check, std::string_view name) {
   return {};
 }
 
-Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channels, DType dtype) {
-  const int64_t count = c10::multiply_integers(sizes);
-
-  if (channels == Channels::last) return {dtype, 1, count / sizes.back(), sizes.back(), 1};
-  const int64_t batch = sizes[0];
-  const int64_t depth = sizes[1];
-  const int64_t area = count / (batch * depth);
-  const bool planar = format == at::MemoryFormat::Contiguous;
-  if (channels == Channels::second)
-    return planar ? Sweep{dtype, 1, batch, depth, area} : Sweep{dtype, 1, batch * area, depth, 1};
-  if (channels == Channels::of_each_sample)
-    return planar ? Sweep{dtype, 1, 1, batch * depth, area} : Sweep{dtype, batch, area, depth, 1};
-  return planar ? Sweep{dtype, batch, depth, area, 1} : Sweep{dtype, 1, 1, batch * area, depth};
-}
-
 namespace detail {
 
 PointwiseCall::PointwiseCall(const Signature& signature, Channels channels,
@@ -83,7 +66,6 @@ Tensor PointwiseCall::new_tensor(c10::SymIntArrayRef sizes) const {
 
 void PointwiseCall::Operands::add(c10::ArrayRef<Tensor> more, c10::ArrayRef<int> their_parts) {
   tensors.append(more.begin(), more.end());
-
   parts.append(their_parts.begin(), their_parts.end());
 }
 
@@ -110,8 +92,24 @@ void PointwiseCall::sweep(Launch launch, const Roles& roles) const {
       }
     }
   };
-  fill(sweep.inputs, roles.inputs, [&](const Tensor& input) { return held.dense(input, format_); });
-  fill(sweep.parameters, roles.parameters, [&](const Tensor& each) { return held.dense(each); });
+  const auto is_whole = [](int parts) { return parts == 1; };
+  const bool whole = std::all_of(roles.inputs.parts.begin(), roles.inputs.parts.end(), is_whole) &&
+                     std::all_of(roles.outputs.parts.begin(), roles.outputs.parts.end(), is_whole);
+  if (whole) {
+    for (size_t n = 0; n < roles.inputs.tensors.size(); ++n)
+      place_input(sweep, n, roles.inputs.tensors[n], format_, held);
+  } else {
+    fill(sweep.inputs, roles.inputs, [&](const Tensor& each) { return held.dense(each, format_); });
+  }
+  fill(sweep.parameters, roles.parameters, [&](const Tensor& each) {
+    const bool leads = &each == roles.parameters.tensors.data();
+    const auto placement = whole && leads && each.defined()
+                               ? placement_of(each, at::MemoryFormat::Contiguous, each.numel())
+                               : std::nullopt;
+    if (placement) sweep.parameter_spacing = placement->spacing;
+    return placement ? held.as_is(each) : held.dense(each);
+  });
+
   fill(sweep.outputs, roles.outputs, target_of);
   fill(sweep.sums, roles.sums, target_of);
   launch(sweep);

@@ -6,22 +6,9 @@
 
 #include "core/composed.h"
 #include "core/pointwise.h"
-#include "core/tensors.h"
+#include "core/sweep_layout.h"
 
 namespace torchops {
-
-// What the parameters, or the parts of a tensor, run along.
-enum class Channels : uint8_t {
-  none,
-  padded,          // none, but an input with fewer channels than the first is padded with zeros
-  last,            // the last dimension
-  second,          // dimension 1, of any memory format
-  of_each_sample,  // [B, C, 1, 1]
-  pixels,          // [B, 1, H, W]
-};
-
-// The sweep over tensors of `sizes` that are dense in `format`, with no operands yet.
-Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channels, DType dtype);
 
 // Checks that x is [B, C, ...], and that each of the others is absent or has a value per channel.
 void check_channels(const Checks& check, const Tensor& x,

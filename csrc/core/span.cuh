@@ -58,12 +58,6 @@ __device__ __forceinline__ void finish_own_fetches() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
 }
 
-// Ends a batch of fetches, and waits for all but that batch.
-__device__ __forceinline__ void finish_earlier_fetches() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
-  __syncthreads();
-}
-
 __device__ __forceinline__ void end_fetch_batch() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -41,12 +41,31 @@ struct SweepCounts {
 template <class Map>
 constexpr bool kHasParts = Map::input_parts(0) * Map::input_parts(1) * Map::output_parts(0) > 1;
 
-// A flat map knows no channels, so its inputs may have any step.
+// A flat map knows no channels, so its rows may end anywhere.
 template <class Map>
 constexpr bool kIsFlat = Map::parameters + Map::sums == 0 && !kHasParts<Map>;
 
 // The size of an array of N items, where N may be zero.
 TORCHOPS_INLINE constexpr int slots(int count) { return count > 0 ? count : 1; }
+
+// Where the items of a run lie. An item's number is read as digits, the fastest first, and each
+// digit has a step. A run of several digits has fewer than 2^31 items.
+struct Spacing {
+  static constexpr int kDigits = 3, kUnbounded = INT32_MAX;
+  int steps[kDigits] = {1, 0, 0};
+  int sizes[kDigits - 1] = {kUnbounded, kUnbounded};
+
+  TORCHOPS_INLINE bool is_even() const { return sizes[0] == kUnbounded; }
+  TORCHOPS_INLINE bool is_dense() const { return is_even() && steps[0] == 1; }
+
+  TORCHOPS_INLINE int64_t offset(int64_t item) const {
+    if (is_even()) return item * steps[0];
+    const unsigned second = static_cast<unsigned>(item) / sizes[0];
+    const unsigned third = second / sizes[1];
+    return (item - int64_t{second} * sizes[0]) * steps[0] +
+           int64_t{second - third * sizes[1]} * steps[1] + int64_t{third} * steps[2];
+  }
+};
 
 // Null inputs and parameters read as zero, and null outputs are skipped.
 struct Sweep {
@@ -76,8 +95,8 @@ struct Sweep {
   Full<void*> outputs[kMost];
   PerChannel<const void*> parameters[kMost];
   PerChannel<void*> sums[kMost];
-  int steps[kMost] = {1, 1, 1, 1, 1, 1, 1,
-                      1, 1, 1, 1, 1, 1, 1};  // between the columns of a flat map's inputs
+  // For a map without parts: of each input's columns, and of the first parameter.
+  Spacing spacings[kMost], parameter_spacing;
 
   TORCHOPS_INLINE int64_t columns() const { return channels * inner; }
 
@@ -107,6 +126,18 @@ void run(const Gpu& gpu, const MapSweep<Map>& job);
 struct NoPrologue {
   TORCHOPS_INLINE void operator()(int64_t /*channel*/) const {}
 };
+
+// A sweep whose prologue runs first, once for each channel.
+template <class Map, class Prologue>
+struct PreparedSweep {
+  MapSweep<Map> job;
+  Prologue prologue;
+};
+
+template <class Map, class Prologue>
+void run(Cpu, const PreparedSweep<Map, Prologue>& prepared);
+template <class Map, class Prologue>
+void run(const Gpu& gpu, const PreparedSweep<Map, Prologue>& prepared);
 
 // Two sweeps over the same inputs, of which the second reads what the first's `finish` stores and
 // leaves. The prologue runs first, once for each channel. A GPU may do it all in one kernel.

@@ -23,6 +23,22 @@ void repeat_each(const R* values, int64_t length, int64_t lead, R* target, int64
   });
 }
 
+// Reads the items [first, first + count) of a run as reals.
+template <class R>
+void gather(const void* data, DType dtype, const Spacing& spacing, int64_t first, int64_t count,
+            R* target) {
+  const int64_t width = spacing.is_even() ? first + count : spacing.sizes[0];
+  for (const int64_t end = first + count; first < end;) {
+    const int64_t whole = first % width == 0 ? (end - first) / width : 0;
+    const SpacedRows piece{
+        std::clamp<int64_t>(whole, 1, spacing.sizes[1] - first / width % spacing.sizes[1]),
+        std::min(width - first % width, end - first), spacing.steps[1], spacing.steps[0]};
+    piece.gather(advance(data, dtype, spacing.offset(first)), dtype, target);
+    first += piece.size();
+    target += piece.size();
+  }
+}
+
 }  // namespace
 
 std::optional<detail::Rectifier> detail::Rectifier::of(Activation kind) {
@@ -101,9 +117,19 @@ void SweepTask<R>::run(int64_t task, R* partials, const Loop& prepare, const Loo
       return (group * sweep_.rows + row) * operand.pitch + first * step;
     };
     for (int n = 0; n < counts_.inputs; ++n) {
-      inputs[n] = input_staging_[n].read(sweep_.inputs[n].data, sweep_.dtype,
-                                         start(sweep_.inputs[n], sweep_.steps[n]),
-                                         run(sweep_.inputs[n], sweep_.steps[n]));
+      const auto& input = sweep_.inputs[n];
+      const Spacing& spacing = sweep_.spacings[n];
+      if (spacing.is_even()) {
+        inputs[n] = input_staging_[n].read(input.data, sweep_.dtype, start(input, spacing.steps[0]),
+                                           run(input, spacing.steps[0]));
+        continue;
+      }
+      R* target = input_staging_[n].target(nullptr, sweep_.dtype, 0, rows * columns);
+      inputs[n] = target;
+      for (int64_t i = 0; i < rows; ++i) {
+        gather(advance(input.data, sweep_.dtype, start(input, 0) + i * input.pitch), sweep_.dtype,
+               spacing, first, columns, target + i * columns);
+      }
     }
     for (int n = 0; n < counts_.outputs; ++n) {
       outputs[n] = output_staging_[n].target(sweep_.outputs[n].data, sweep_.dtype,
@@ -124,16 +150,21 @@ void SweepTask<R>::spread_parameters(int64_t group, int64_t first, int64_t colum
   const int64_t inner = sweep_.inner;
   for (int n = 0; n < counts_.parameters; ++n) {
     const auto [data, dtype] = sweep_.parameters[n];
+    const auto read = [&, data = data, dtype = dtype](int64_t channel, int64_t count, R* values) {
+      const int64_t at = group * sweep_.channels + channel;
+      n > 0 || sweep_.parameter_spacing.is_dense()
+          ? convert(advance(data, dtype, at), dtype, values, count)
+          : gather(data, dtype, sweep_.parameter_spacing, at, count, values);
+    };
     R* target = parameters[n];
     if (data == nullptr) {
       std::fill_n(target, columns, 0);
     } else if (inner == 1) {
-      convert(advance(data, dtype, group * sweep_.channels + first), dtype, target, columns);
+      read(first, columns, target);
     } else {
       const int64_t channel = first / inner;
       R* values = derivatives[0];
-      convert(advance(data, dtype, group * sweep_.channels + channel), dtype, values,
-              (first + columns - 1) / inner + 1 - channel);
+      read(channel, (first + columns - 1) / inner + 1 - channel, values);
       repeat_each(values, inner, (channel + 1) * inner - first, target, columns);
     }
     for (int64_t row = 1; row < tiling_.merged_rows; ++row)

@@ -215,10 +215,16 @@ void run(Cpu /*device*/, const MapSweep<Map>& job) {
   });
 }
 
+template <class Map, class Prologue>
+void run(Cpu device, const PreparedSweep<Map, Prologue>& prepared) {
+  for (int64_t channel = 0; channel < prepared.job.sweep.channels; ++channel)
+    prepared.prologue(channel);
+  run(device, prepared.job);
+}
+
 template <class First, class Second, class Prologue>
 void run(Cpu device, const ChainedSweeps<First, Second, Prologue>& job) {
-  for (int64_t channel = 0; channel < job.first.sweep.channels; ++channel) job.prologue(channel);
-  run(device, job.first);
+  run(device, PreparedSweep<First, Prologue>{job.first, job.prologue});
   run(device, job.second);
 }
 

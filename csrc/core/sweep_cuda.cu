@@ -6,8 +6,10 @@ bool allows_packs(const Sweep& sweep, int pack) {
   const auto aligned = [&](const void* data, DType dtype) {
     return reinterpret_cast<uintptr_t>(data) % std::min(pack * size_of(dtype), kPackBytes) == 0;
   };
+  if (!sweep.parameter_spacing.is_dense()) return false;
   for (int n = 0; n < Sweep::kMost; ++n) {
-    if (!aligned(sweep.inputs[n].data, sweep.dtype) || !aligned(sweep.outputs[n].data, sweep.dtype))
+    if (!sweep.spacings[n].is_dense() || !aligned(sweep.inputs[n].data, sweep.dtype) ||
+        !aligned(sweep.outputs[n].data, sweep.dtype))
       return false;
     const auto& parameter = sweep.parameters[n];
     if (parameter.data == nullptr) continue;
@@ -19,8 +21,8 @@ bool allows_packs(const Sweep& sweep, int pack) {
 
 bool has_packed_rows(const Sweep& sweep, int pack) {
   for (int n = 0; n < Sweep::kMost; ++n) {
-    const int64_t pitches = sweep.rows == 1 ? 0 : sweep.inputs[n].pitch | sweep.outputs[n].pitch;
-    if (sweep.steps[n] != 1 || pitches % pack != 0) return false;
+    const int64_t pitches = sweep.inputs[n].pitch | sweep.outputs[n].pitch;
+    if (sweep.groups * sweep.rows > 1 && pitches % pack != 0) return false;
   }
   return true;
 }

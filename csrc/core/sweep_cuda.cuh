@@ -18,7 +18,9 @@ void run(const Gpu& gpu, const MapSweep<Map>& job) {
   with_storage(sweep.dtype, [&](auto type) {
     using T = decltype(type);
     constexpr int V = detail::kSweepPack<Map, T>;
-    const bool flat = kIsFlat<Map> && sweep.rows * sweep.channels == 1;
+    const bool flat = kIsFlat<Map> && sweep.rows * sweep.channels == 1 &&
+                      std::all_of(sweep.spacings, sweep.spacings + Map::inputs,
+                                  [](const Spacing& spacing) { return spacing.is_even(); });
     const bool whole_packs =
         sweep.columns() % V == 0 || (flat && sweep.inner >= kLeastForTwoLaunches);
     const auto go = [&](auto pack) {

@@ -102,6 +102,7 @@ __device__ __forceinline__ void read_parameters(const Sweep& sweep, int64_t at, 
   for (int n = 0; n < N; ++n) {
     R loaded[V] = {};
     const auto load = [&](const auto& reader) {
+      if (V == 1 && n == 0) return reader.load(sweep.parameter_spacing.offset(at), loaded);
       if (V == 1 || sweep.inner == 1) return reader.load(at, loaded);
       const R first = reader[at];
       const R second = reader[at + (in_first < V)];
@@ -204,16 +205,20 @@ __global__ void __launch_bounds__(kSweepThreads)
     // The block's corner is uniform, and positions within a block fit 32 bits.
     const int64_t top = group * sweep.rows + first_row;
     const int64_t origin = top * tiling.columns;
-    const auto address = [&](const auto& operand, int parts, int row, int step = 1) {
+    const auto address = [&](const auto& operand, int parts, int row, int64_t offset) {
       auto* data = operand.template as<T>();
       if constexpr (!kHasParts<Map>)
-        return data + (top * operand.pitch + column * step) + row * operand.pitch;
+        return data + (top * operand.pitch + offset) + row * operand.pitch;
       const auto pitch = static_cast<unsigned>(tiling.columns) * parts;
       return shifted(data + (origin * parts + tile * tiling.partials.tile_columns),
                      row * pitch + x * V);
     };
     R parameters[V][slots(Map::parameters)];
     Pack<T, V> packs[kAhead][Map::inputs] = {};
+    int64_t offsets[Map::inputs];
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Map::inputs; ++n)
+      offsets[n] = V == 1 && !kHasParts<Map> ? sweep.spacings[n].offset(column) : column;
     const auto load = [&](int row) {
       TORCHOPS_UNROLL
       for (int n = 0; n < Map::inputs; ++n) {
@@ -221,8 +226,7 @@ __global__ void __launch_bounds__(kSweepThreads)
         TORCHOPS_UNROLL
         for (int u = 0; u < kAhead; ++u) {
           packs[u][n] = load_pack<V>(address(sweep.inputs[n], Map::input_parts(n),
-                                             min(row + u * tiling.down, rows - 1),
-                                             V == 1 && kIsFlat<Map> ? sweep.steps[n] : 1));
+                                             min(row + u * tiling.down, rows - 1), offsets[n]));
         }
       }
     };
@@ -244,7 +248,7 @@ __global__ void __launch_bounds__(kSweepThreads)
         TORCHOPS_UNROLL
         for (int n = 0; n < Map::outputs; ++n) {
           if (sweep.outputs[n].data != nullptr)
-            store(address(sweep.outputs[n], Map::output_parts(n), row), out[n]);
+            store(address(sweep.outputs[n], Map::output_parts(n), row, column), out[n]);
         }
       }
       if (row < rows) load(row);
@@ -335,7 +339,7 @@ void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_col
   }
 }
 
-// Tensors that are one run: whole packs as rows, and then the few elements left.
+// Tensors that are one even run: whole packs as rows, and then the few elements left.
 template <class Map, class T, int V>
 void launch_flat(const Gpu& gpu, MapSweep<Map> job) {
   Sweep& sweep = job.sweep;
@@ -344,7 +348,7 @@ void launch_flat(const Gpu& gpu, MapSweep<Map> job) {
   sweep.inner = std::min<int64_t>(packed, kSweepThreads * V);
   sweep.rows = ceil_div(packed, sweep.inner);
   for (int n = 0; n < Sweep::kMost; ++n) {
-    sweep.inputs[n].pitch = sweep.inner * sweep.steps[n];
+    sweep.inputs[n].pitch = sweep.inner * sweep.spacings[n].steps[0];
     sweep.outputs[n].pitch = sweep.inner;
   }
   launch_sweep<Map, T, V>(gpu, job, packed - (sweep.rows - 1) * sweep.inner);

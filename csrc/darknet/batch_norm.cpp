@@ -48,7 +48,7 @@ Tensors forward(const Tensor& x, const Tensor& weight, const Tensor& bias, const
   const Tensors own =
       mean.defined() ? Tensors(2) : Tensors{sweeps.per_channel(), sweeps.per_channel()};
   const auto normalising = sweeps.job(
-      NormForward{{}, {settings}}, {sweeps.x(), residual},
+      NormForward{{}, {settings}}, {sweeps.x(), sweeps.readable(residual)},
       {mean.defined() ? mean : own[0], mean.defined() ? variance : own[1], weight, bias}, {y});
   if (mean.defined()) {
     run_on_device_of(x, normalising);

@@ -11,8 +11,4 @@ void run(Cpu /*device*/, const RunningUpdate& job) {
   for (int64_t channel = 0; channel < job.channels; ++channel) job(channel);
 }
 
-void run(Cpu /*device*/, const ChannelCentres& job) {
-  for (int64_t channel = 0; channel < job.channels; ++channel) job(channel);
-}
-
 }  // namespace torchops

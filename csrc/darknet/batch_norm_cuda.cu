@@ -8,6 +8,5 @@ TORCHOPS_BATCH_NORM_BACKWARD(const Gpu&, false);
 TORCHOPS_BATCH_NORM_BACKWARD(const Gpu&, true);
 
 void run(const Gpu& gpu, const RunningUpdate& job) { for_each(gpu, job.channels, job); }
-void run(const Gpu& gpu, const ChannelCentres& job) { for_each(gpu, job.channels, job); }
 
 }  // namespace torchops

@@ -13,8 +13,9 @@ namespace torchops {
 // nothing to a large mean, and unlike the first element it is not moved by an outlier.
 struct ChannelCentres {
   DType dtype;
-  int64_t rows, channels, inner;
-  const void* x;
+  int64_t rows, inner;
+  Sweep::Full<const void*> x;
+  Spacing spacing;
   void* centres;
 
   TORCHOPS_INLINE void operator()(int64_t channel) const {
@@ -28,7 +29,8 @@ struct ChannelCentres {
       const auto i =
           static_cast<int64_t>((turn - static_cast<int>(turn)) * static_cast<double>(count));
       const int64_t row = static_cast<int64_t>(static_cast<double>(i) / static_cast<double>(inner));
-      samples[n] = load_as<double>(x, dtype, (row * (channels - 1) + channel) * inner + i);
+      const int64_t column = (channel - row) * inner + i;
+      samples[n] = load_as<double>(x.data, dtype, row * x.pitch + spacing.offset(column));
     }
     TORCHOPS_UNROLL
     for (int n = 0; n < 3 * (kSamples - 1); ++n) {
@@ -41,9 +43,6 @@ struct ChannelCentres {
              is_finite(samples[2]) ? samples[2] : 0);
   }
 };
-
-void run(Cpu, const ChannelCentres& job);
-void run(const Gpu& gpu, const ChannelCentres& job);
 
 // From x and its centres to the mean and the variance.
 struct Moments : SweepCounts<1, 1, 0, 2> {
@@ -218,11 +217,11 @@ struct NormBackward : SweepCounts<2 + IsDual, 6 << IsDual, 1, 0, 1 + IsDual>,
   }
 };
 
-#define TORCHOPS_BATCH_NORM_FORWARD(Device)                    \
-  template void run(Device, const MapSweep<Moments>&);         \
-  template void run(Device, const MapSweep<MomentTangents>&);  \
-  template void run(Device, const MapSweep<MomentsBackward>&); \
-  template void run(Device, const MapSweep<NormForward>&);     \
+#define TORCHOPS_BATCH_NORM_FORWARD(Device)                                 \
+  template void run(Device, const PreparedSweep<Moments, ChannelCentres>&); \
+  template void run(Device, const MapSweep<MomentTangents>&);               \
+  template void run(Device, const MapSweep<MomentsBackward>&);              \
+  template void run(Device, const MapSweep<NormForward>&);                  \
   template void run(Device, const ChainedSweeps<Moments, NormForward, ChannelCentres>&)
 
 #define TORCHOPS_BATCH_NORM_BACKWARD(Device, IsDual)              \

@@ -1,4 +1,4 @@
-// The layers that only move values: upsample, reorg, reorg3d, flatten and unflatten.
+// The layers that only move values: upsample, reorg and reorg3d.
 #include "darknet/blocks.h"
 
 #include "core/tensors.h"
@@ -7,11 +7,6 @@ namespace torchops {
 namespace {
 
 constexpr int64_t kLongestStride = 1024;
-
-void check_image(const Checks& check, const Tensor& x) {
-  check.floating("x", x);
-  check.rank("x", x, 4, 4, "[B, C, H, W]");
-}
 
 void check_stride(const Checks& check, int64_t stride) {
   check.that(stride >= 1 && stride <= kLongestStride, "expected a stride from 1 to ",
@@ -32,7 +27,7 @@ void check_divides(const Checks& check, const Tensor& x, int64_t stride, bool pl
 template <bool ToFine>
 c10::SymDimVector mapped_sizes(const Tensor& x, int64_t stride, bool copies) {
   constexpr Checks check("upsample or reorg");
-  check_image(check, x);
+  check.image("x", x);
   check_stride(check, stride);
   const int64_t places = copies ? stride * stride : 1;
   check_divides(check, x, stride, !ToFine, ToFine ? places : 1);
@@ -90,7 +85,7 @@ struct Reinterpreted {
 
   Reinterpreted(const Tensor& x, int64_t stride, bool to_fine) {
     const Checks check(to_fine ? "reorg3d" : "reorg");
-    check_image(check, x);
+    check.image("x", x);
     check_stride(check, stride);
     const int64_t places = stride * stride;
     check_divides(check, x, stride, !to_fine, to_fine ? places * places : places);
@@ -130,33 +125,6 @@ Tensor reinterpret_reference(const Tensor& x, int64_t stride) {
       .reshape_symint(sizes.result);
 }
 
-c10::SymDimVector transposed_sizes(const Tensor& x) {
-  constexpr Checks check("flatten or unflatten");
-  check.floating("x", x);
-  check.rank("x", x, 3, 3, "[B, rows, columns]");
-  return {x.sym_size(0), x.sym_size(2), x.sym_size(1)};
-}
-
-Tensor transpose(const Tensor& x) {
-  Tensor y = empty(transposed_sizes(x), x.options());
-  if (y.is_meta()) return y;
-  if (!x.is_contiguous()) return y.copy_(x.mT());
-  transpose_into(y, x, x.size(1), x.size(2));
-  return y;
-}
-
-Tensor transpose_reference(const Tensor& x) {
-  transposed_sizes(x);
-  return x.mT().clone(at::MemoryFormat::Contiguous);
-}
-
-Tensor transposed(const Tensor& x) {
-  static const Call fused("_transpose");
-  // A plain copy has a free backward, whose result is in the layout of x.
-  const Tensor turned = x.mT();
-  return turned.is_contiguous() ? turned.clone(at::MemoryFormat::Contiguous) : fused(x)[0];
-}
-
 Tensor mapped(const Tensor& x, bool to_fine, int64_t stride, bool copies, double scale = 1) {
   static const Call finer("_blocks_to_fine");
   static const Call coarser("_blocks_to_coarse");
@@ -165,7 +133,7 @@ Tensor mapped(const Tensor& x, bool to_fine, int64_t stride, bool copies, double
 
 Tensor upsample(const Tensor& x, int64_t stride, double scale) {
   constexpr Checks check("upsample");
-  check_image(check, x);
+  check.image("x", x);
   const int64_t length = stride < 0 && stride >= -kLongestStride ? -stride : stride;
   check_stride(check, length);
   check_divides(check, x, length, stride < 0, 1);
@@ -177,32 +145,10 @@ Tensor reorg(const Tensor& x, int64_t stride, bool reverse) {
   static const Call reinterpreting(ThreeD ? "_reorg_to_fine" : "_reorg_to_coarse");
   if (ThreeD == reverse) return reinterpreting(x, stride)[0];
   constexpr Checks check(ThreeD ? "reorg3d" : "reorg");
-  check_image(check, x);
+  check.image("x", x);
   check_stride(check, stride);
   check_divides(check, x, stride, !reverse, reverse ? stride * stride : 1);
   return mapped(x, reverse, stride, true);
-}
-
-Tensor flatten(const Tensor& x) {
-  check_image(Checks("flatten"), x);
-  return transposed(x.flatten(2));
-}
-
-Tensor unflatten(const Tensor& x, const std::vector<SymInt>& shape) {
-  constexpr Checks check("unflatten");
-  check.floating("x", x);
-  check.rank("x", x, 3, 3, "[B, H·W, C]");
-  const size_t count = shape.size();
-  const auto known = [&](size_t dim) { return shape[dim].maybe_as_int().value_or(1); };
-  int64_t area = 0;
-  bool fits = count >= 2 && count <= 4 && shape[count - 2] >= 0 && shape[count - 1] >= 0 &&
-              !__builtin_mul_overflow(known(count - 2), known(count - 1), &area) &&
-              shape[count - 2] * shape[count - 1] == x.sym_size(1);
-  fits = fits && (count < 3 || shape[count - 3] == x.sym_size(2)) &&
-         (count < 4 || shape[0] == x.sym_size(0));
-  check.that(fits, "expected a shape (H, W), (C, H, W) or (B, C, H, W) that fits x, [B, H·W, C] = ",
-             x.sym_sizes(), ", but got ", c10::SymIntArrayRef(shape));
-  return transposed(x).unflatten_symint(2, {shape[count - 2], shape[count - 1]});
 }
 
 }  // namespace
@@ -225,17 +171,12 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
       .batching(1)
       .transposed_by("_reorg_to_fine");
   reorganising.transposed_by("_reorg_to_coarse");
-  define(library, "_transpose(Tensor x) -> Tensor", transpose, transpose_reference)
-      .batching(1)
-      .transposed_by("_transpose");
 
   define_composite(library, "upsample(Tensor x, int stride, float scale=1.0) -> Tensor", upsample);
   define_composite(library, "reorg(Tensor x, int stride, bool reverse=False) -> Tensor",
                    reorg<false>);
   define_composite(library, "reorg3d(Tensor x, int stride, bool reverse=False) -> Tensor",
                    reorg<true>);
-  define_composite(library, "flatten(Tensor x) -> Tensor", flatten);
-  define_composite(library, "unflatten(Tensor x, SymInt[] shape) -> Tensor", unflatten);
 }
 
 }  // namespace torchops

@@ -8,8 +8,12 @@ namespace torchops {
 
 class ChannelSweeps {
  public:
-  explicit ChannelSweeps(const Tensor& x) : x_(x), format_(x.suggest_memory_format()) {
-    if (has_data()) x_ = dense_in(x, format_);
+  // Sweeps that pass over x once may read it with gaps.
+  enum class Gaps : uint8_t { closed, kept };
+
+  explicit ChannelSweeps(const Tensor& x, Gaps gaps = Gaps::closed)
+      : x_(x), format_(x.suggest_memory_format()) {
+    if (has_data() && (gaps == Gaps::closed || !placement(x))) x_ = dense_in(x, format_);
   }
 
   bool has_data() const { return !x_.is_meta() && x_.numel() > 0; }
@@ -21,17 +25,18 @@ class ChannelSweeps {
   // Dense, unless it is a block of the channels of a dense tensor, as the backward of a
   // concatenation gives.
   Tensor readable(const Tensor& tensor) const {
-    return !tensor.defined() || pitch_of(tensor) > 0 ? tensor : dense_in(tensor, format_);
+    if (!tensor.defined() || tensor.is_contiguous(format_)) return tensor;
+    const std::optional<Placement> found = placement(tensor);
+    const bool in_rows = found && found->spacing.is_dense() && found->pitch > 0;
+    return in_rows ? tensor : dense_in(tensor, format_);
   }
 
   template <class Map>
   MapSweep<Map> job(const Map& map, const Tensors& inputs, c10::ArrayRef<Tensor> parameters,
                     const Tensors& outputs, const Tensors& sums = {}) const {
     MapSweep<Map> result{map, sweep(), !sums.empty()};
-    for (size_t n = 0; n < inputs.size(); ++n) {
-      const Tensor input = readable(inputs[n]);
-      if (input.defined()) result.sweep.inputs[n] = {held_.as_is(input), pitch_of(input)};
-    }
+    for (size_t n = 0; n < inputs.size(); ++n)
+      place_input(result.sweep, n, inputs[n], format_, held_);
     for (size_t n = 0; n < parameters.size(); ++n)
       result.sweep.parameters[n] = {held_.dense(parameters[n]), dtype_of(parameters[n])};
     for (size_t n = 0; n < outputs.size(); ++n)
@@ -51,10 +56,11 @@ class ChannelSweeps {
   std::pair<ChannelCentres, MapSweep<Moments>> moments_job(double correction,
                                                            const Tensors& results) const {
     const Tensor centres = per_channel();
-    const Sweep shape = sweep();
-    return {{shape.dtype, shape.rows, shape.channels, shape.inner, x_.const_data_ptr(),
+    const auto sums = job(Moments{{}, count(), divisor(correction)}, {x_}, centres, {}, results);
+    const Sweep& shape = sums.sweep;
+    return {{shape.dtype, shape.rows, shape.inner, shape.inputs[0], shape.spacings[0],
              target_of(centres)},
-            job(Moments{{}, count(), divisor(correction)}, {x_}, centres, {}, results)};
+            sums};
   }
 
   // The mean and the variance, which are NaN without values.
@@ -62,8 +68,7 @@ class ChannelSweeps {
     Tensors results{per_channel(), per_channel()};
     if (has_data()) {
       const auto [centres, sums] = moments_job(correction, results);
-      run_on_device_of(x_, centres);
-      run_on_device_of(x_, sums);
+      run_on_device_of(x_, PreparedSweep<Moments, ChannelCentres>{sums, centres});
     } else if (!x_.is_meta()) {
       for (const Tensor& result : results) result.fill_(std::numeric_limits<double>::quiet_NaN());
     }
@@ -81,18 +86,9 @@ class ChannelSweeps {
  private:
   Sweep sweep() const { return sweep_over(x_.sizes(), format_, Channels::second, dtype_of(x_)); }
 
-  // Between the rows of the sweep, or zero if the tensor has none that are dense and evenly spaced.
-  int64_t pitch_of(const Tensor& tensor) const {
+  std::optional<Placement> placement(const Tensor& tensor) const {
     const bool planar = format_ == at::MemoryFormat::Contiguous;
-    const int64_t columns = planar ? x_.numel() / x_.size(0) : x_.size(1);
-    if (tensor.is_contiguous(format_)) return columns;
-    const int64_t pitch = tensor.stride(planar ? 0 : -1);
-    for (int64_t dim = 0; dim < x_.dim(); ++dim) {
-      const bool within_row = planar ? dim > 0 : dim == 1;
-      const int64_t expected = within_row ? x_.stride(dim) : x_.stride(dim) / columns * pitch;
-      if (x_.size(dim) > 1 && tensor.stride(dim) != expected) return 0;
-    }
-    return pitch;
+    return placement_of(tensor, format_, planar ? x_.numel() / x_.size(0) : x_.size(1));
   }
 
   Tensor x_;

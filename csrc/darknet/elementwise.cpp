@@ -43,8 +43,7 @@ Plan<Affine> channel_affine(const Tensor& x, const Tensor& scale, const Tensor& 
 
 Plan<Gated> scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
   constexpr Checks check("scale_channels");
-  check.floating("x", x);
-  check.rank("x", x, 4, 4, "[B, C, H, W]");
+  check.image("x", x);
   check.rank("gate", gate, 4, 4, "[B, C, 1, 1] or [B, 1, H, W]");
   const c10::SymIntArrayRef sizes = x.sym_sizes();
   const bool per_channel =
@@ -71,8 +70,7 @@ Plan<ActivatedSum> activated_sum(const Tensor& a, const Tensor& b, const Tensor&
 
 void check_shortcut(const Tensor& x, const Tensor& source) {
   constexpr Checks check("shortcut");
-  check.floating("x", x);
-  check.rank("x", x, 4, 4, "[B, C, H, W]");
+  check.image("x", x);
   check.rank("source", source, 4, 4, "[B, C, H, W]");
   check.shape("source", source,
               {x.sym_size(0), source.sym_size(1), source.sym_size(2), source.sym_size(3)},
@@ -155,8 +153,7 @@ Tensor paired_cells(Tensor image, c10::SymIntArrayRef other) {
 
 void check_alignment(const Tensor& x, const std::vector<SymInt>& sizes) {
   constexpr Checks check("shortcut");
-  check.floating("source", x);
-  check.rank("source", x, 4, 4, "[B, C, H, W]");
+  check.image("source", x);
   check.that(sizes.size() == 4 && sizes[0] == x.sym_size(0),
              "expected source with the batch of x, ", c10::SymIntArrayRef(sizes), ", but got ",
              x.sym_sizes());

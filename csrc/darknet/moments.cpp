@@ -13,7 +13,7 @@ Tensors reference(const Tensor& x, double correction) {
 
 Tensors forward(const Tensor& x, double correction) {
   check_channels(check, x, {});
-  return ChannelSweeps(x).moments(correction);
+  return ChannelSweeps(x, ChannelSweeps::Gaps::kept).moments(correction);
 }
 
 void check_backward(const Tensor& grad_mean, const Tensor& grad_variance, const Tensor& x,
@@ -30,7 +30,7 @@ MomentsBackward spreading(const ChannelSweeps& sweeps, const Tensor& grad_varian
 Tensor backward(const Tensor& grad_mean, const Tensor& grad_variance, const Tensor& x,
                 const Tensor& mean, double correction) {
   check_backward(grad_mean, grad_variance, x, mean);
-  const ChannelSweeps sweeps(x);
+  const ChannelSweeps sweeps(x, ChannelSweeps::Gaps::kept);
   Tensor grad_x = sweeps.like_x();
   if (sweeps.has_data())
     sweeps.run(spreading(sweeps, grad_variance, correction), {sweeps.x()},

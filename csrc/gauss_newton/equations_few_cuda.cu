@@ -67,7 +67,9 @@ __global__ void __launch_bounds__(kThreads)
   int buffer = 0;
   for (int64_t first = range.begin; first < range.end; first += stages.points, buffer ^= 1) {
     stage_at(first + stages.points, buffer ^ 1).template start_fetch<kThreads>();
-    finish_earlier_fetches();
+    end_fetch_batch();
+    finish_own_fetches<1>();
+    __syncthreads();
     const auto stage = stage_at(first, buffer);
     stage.template for_each_point<kThreads>([&](const auto& point) {
       const PointSystem<float, K> system = stage.reduce(point);

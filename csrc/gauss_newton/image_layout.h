@@ -7,8 +7,7 @@ namespace torchops {
 
 inline void check_image(const Checks& check, const char* name, const Tensor& image) {
   constexpr int64_t kLongestSide = 1 << 24;  // beyond it, float32 cannot name every pixel
-  check.floating(name, image);
-  check.rank(name, image, 4, 4, "[B, C, H, W]");
+  check.image(name, image);
   for (const int side : {2, 3}) {
     check.that(image.sym_size(side) >= 1 && image.sym_size(side) <= kLongestSide, "expected ", name,
                " whose height and width are from 1 to ", kLongestSide, ", but got ",
@@ -22,15 +21,10 @@ inline void check_image(const Checks& check, const char* name, const Tensor& ima
 // The gradient of `image` in its format, from one that is [B·H·W, C].
 inline Tensor shaped_like(const Tensor& image, const Tensor& by_pixel) {
   if (!by_pixel.defined()) return by_pixel;
-  const int64_t channels = image.size(1);
-  if (image.suggest_memory_format() == at::MemoryFormat::ChannelsLast) {
-    return by_pixel.view({image.size(0), image.size(2), image.size(3), channels})
-        .permute({0, 3, 1, 2});
-  }
-  if (channels == 1) return by_pixel.view(image.sizes());
-  Tensor result = gradient_for(image, true);
-  transpose_into(result, by_pixel, image.size(2) * image.size(3), channels);
-  return result;
+  const Tensor pixels = by_pixel.view({image.size(0), image.size(2), image.size(3), image.size(1)});
+  const at::MemoryFormat format = image.suggest_memory_format();
+  return image.size(1) == 1 ? by_pixel.view(image.sizes())
+                            : dense_in(pixels.permute({0, 3, 1, 2}), format);
 }
 
 }  // namespace torchops

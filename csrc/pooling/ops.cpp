@@ -24,7 +24,7 @@ class Pooling {
   }
 
   void check_offsets(const Tensor& offsets) const {
-    check.rank("offsets", offsets, 4, 5, "the output's");
+    check.rank("offsets", offsets, 3, 5, "the output's");
     check.shape("offsets", offsets, output_sizes, "the output's");
     check.dtype("offsets", offsets, {window.offset_type()});
   }
@@ -79,7 +79,7 @@ Tensors forward(const Tensor& input, const Ints& window, bool with_offsets) {
 
 Tensor scatter_any(const Tensor& values, const Tensor& offsets, c10::SymIntArrayRef input_sizes,
                    const Tensor& input, const Tensor& output, const Ints& window) {
-  check.rank("offsets", offsets, 4, 5, "the output's");
+  check.rank("offsets", offsets, 3, 5, "the output's");
   const Pooling pooling(window, input_sizes, offsets);
   pooling.check_selection(values, offsets, input, output);
   check.shape("grad_output", values, pooling.output_sizes, "the output's");
@@ -95,7 +95,7 @@ Tensor scatter_any(const Tensor& values, const Tensor& offsets, c10::SymIntArray
 
 Tensor gather_ties(const Tensor& values, const Tensor& input, const Tensor& output,
                    const Tensor& offsets, const Ints& window) {
-  check.rank("offsets", offsets, 4, 5, "the output's");
+  check.rank("offsets", offsets, 3, 5, "the output's");
   const Pooling pooling(window, values.sym_sizes(), offsets);
   pooling.check_selection(values, offsets, input, output);
   Tensor result = empty(pooling.output_sizes, values.options(), pooling.format);
@@ -178,12 +178,13 @@ Tensor gather_ties_reference(const Tensor& values, const Tensor& input, const Te
   return reference::gather_ties(values, input, output, offsets, Window(check, window));
 }
 
-// A user's call, with its tensors raised to the batched 2-D or 3-D form of the fused operators.
+// A user's call, with its tensors raised to the batched form of the fused operators. Only in two
+// dimensions can PyTorch tell that the channels of [B, C, L] come last.
 class Request {
  public:
   Request(const Checks& check, const Tensor& input, const Window& window, std::string_view ties)
       : all_ties(ties == "all"),
-        flat_(window.dimensions() == 1),
+        flat_(window.dimensions() == 1 && !input.is_contiguous()),
         unbatched_(input.dim() == window.dimensions() + 1) {
     constexpr const char* kLayouts[] = {"[B, C, L] or [C, L]", "[B, C, H, W] or [C, H, W]",
                                         "[B, C, D, H, W] or [C, D, H, W]"};

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/max_pool1d_with_indices.h>
 #include <ATen/ops/max_pool2d_with_indices.h>
 #include <ATen/ops/max_pool3d_with_indices.h>
 #include <ATen/ops/where.h>
@@ -47,9 +48,10 @@ std::pair<Tensor, Tensor> find_maxima(const Tensor& input, const Window& window)
     stride.push_back(window.axis(i).stride);
     dilation.push_back(window.axis(i).dilation);
   }
-  auto [output, index] = window.dimensions() == 2
-                             ? at::max_pool2d_with_indices(plane, kernel, stride, 0, dilation)
-                             : at::max_pool3d_with_indices(plane, kernel, stride, 0, dilation);
+  auto [output, index] =
+      window.dimensions() == 1   ? at::max_pool1d_with_indices(plane, kernel, stride, 0, dilation)
+      : window.dimensions() == 2 ? at::max_pool2d_with_indices(plane, kernel, stride, 0, dilation)
+                                 : at::max_pool3d_with_indices(plane, kernel, stride, 0, dilation);
   Tensor offsets;
   int64_t cells = 1;
   for (int i = window.dimensions() - 1; i >= 0; --i) {

@@ -36,8 +36,9 @@ Window::Window(const Checks& check, int dimensions, const Ints& kernel_size, con
 }
 
 Window::Window(const Checks& check, const Ints& packed) : check_(check) {
-  check.that(packed.size() == 2 * kSettings + 1 || packed.size() == 3 * kSettings + 1,
-             "expected a window of 2 or 3 dimensions, but got ", at::IntArrayRef(packed));
+  check.that(
+      packed.size() % kSettings == 1 && packed.size() > 1 && packed.size() <= 3 * kSettings + 1,
+      "expected a window of 1 to 3 dimensions, but got ", at::IntArrayRef(packed));
   for (size_t i = 0; i + 1 < packed.size(); i += kSettings)
     add_axis(packed[i], packed[i + 1], packed[i + 2], packed[i + 3]);
   ceil_mode_ = packed.back() != 0;
@@ -63,9 +64,9 @@ void Window::add_axis(int64_t kernel, int64_t stride, int64_t padding, int64_t d
 
 Ints Window::packed() const {
   Ints values;
-  values.reserve(axes_.size() * kSettings + 1);
+
   for (const auto& axis : axes_)
-    values.insert(values.end(), {axis.kernel, axis.stride, axis.padding, axis.dilation});
+    values.append({axis.kernel, axis.stride, axis.padding, axis.dilation});
   values.push_back(ceil_mode_ ? 1 : 0);
   return values;
 }

@@ -6,7 +6,7 @@
 
 namespace torchops {
 
-using Ints = std::vector<int64_t>;
+using Ints = c10::SmallVector<int64_t, 13>;  // room for a packed window
 
 class Window {
  public:

@@ -8,6 +8,8 @@ from support.tensors import normal, uniform
 import torchops
 from table.entry import NOT_AN_IMAGE, Module, Operator, Procedure
 
+VIEWS = {"backward_kernels": "its gradient is a view"}
+
 PER_CHANNEL = ("running_mean", "running_var", "weight", "bias", "scale")
 # Groups of 3, 2, 1, 4 and 2 nodes.
 PARENTS = [-1, -1, -1, 0, 0, 2, 1, 1, 1, 1, 3, 3]
@@ -190,13 +192,13 @@ OPERATORS = [
     rearranging_entry("upsample", scale=0.5),
     rearranging_entry("reorg", ("stride", 3), ("x", normal(2, 6, 2, 6))),
     rearranging_entry("reorg3d", ("stride", 3), ("x", normal(2, 4, 2, 5))),
-    entry("flatten", on_images(operands("x")), ("x", normal(2, 3)), exempt=NOT_AN_IMAGE),
+    entry("flatten", on_images(operands("x")), ("x", normal(2, 3)), exempt=NOT_AN_IMAGE | VIEWS),
     entry(
         "unflatten",
         lambda batch, size: {"x": normal(batch, 6, size), "shape": (2, 3)},
         ("x", normal(6, 3)),
         *[("shape", shape) for shape in [(6,), (2, 4), (-2, -3), (4, 2, 3), (1, 3, 2, 3)]],
-        exempt={"channels_last": "its input is not an image, and its output is contiguous"},
+        exempt={"channels_last": "its input is not an image, and its output is contiguous"} | VIEWS,
     ),
     entry(
         "softmax",

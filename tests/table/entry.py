@@ -13,6 +13,7 @@ EXEMPTIBLE = {
     "any_batch",
     "autocast_promotes",
     "channels_last",
+    "backward_kernels",
     "non_finite",
     "only_asked_gradients",
     "own_kernels",

@@ -1,0 +1,40 @@
+// Lays tensors of one shape and any strides out as the rows and columns of a sweep.
+#pragma once
+
+#include "core/sweep.h"
+#include "core/tensors.h"
+
+namespace torchops {
+
+// What the parameters, or the parts of a tensor, run along.
+enum class Channels : uint8_t {
+  none,
+  padded,          // none, but an input with fewer channels than the first is padded with zeros
+  last,            // the last dimension
+  second,          // dimension 1, of any memory format
+  of_each_sample,  // [B, C, 1, 1]
+  pixels,          // [B, 1, H, W]
+};
+
+// The sweep over tensors of `sizes` that are dense in `format`, with no operands yet.
+Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channels, DType dtype);
+
+// How a sweep reads a tensor where it lies.
+struct Placement {
+  int64_t pitch;
+  Spacing spacing;
+};
+
+// For rows of `columns` elements in the order of `format`. Empty if a copy is needed or quicker.
+std::optional<Placement> placement_of(const Tensor& tensor, at::MemoryFormat format,
+                                      int64_t columns);
+
+// Makes `tensor` the sweep's input n, through a copy in `format` if need be.
+void place_input(Sweep& sweep, size_t n, const Tensor& tensor, at::MemoryFormat format,
+                 Inputs& held);
+
+// The sweep of a flat map. The outputs are dense tensors of one layout, perhaps narrowed in one
+// dimension. One of them is present and not empty.
+Sweep flat_sweep(c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs, Inputs& held);
+
+}  // namespace torchops
