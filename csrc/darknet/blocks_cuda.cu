@@ -81,21 +81,26 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+constexpr int kPacks = 2;
+
 // Doubles a planar image by whole packs of the result, since its short rows are not whole sectors.
-template <class T>
+template <class T, bool Copies>
 __global__ void __launch_bounds__(kThreads)
-    double_planes_kernel(int packs, Divisor by_width, RealOf<T> scale, const T* __restrict__ source,
-                         T* __restrict__ target) {
+    double_planes_kernel(int packs, Divisor by_width, Divisor by_period, RealOf<T> scale,
+                         const T* __restrict__ source, T* __restrict__ target) {
   constexpr int V = kPackSize<T>;
-  constexpr int kPacks = 2;
   RealOf<T> values[kPacks][V];
   const int first = blockIdx.x * kPacks * kThreads + threadIdx.x;
   TORCHOPS_UNROLL
   for (int i = 0; i < kPacks * V / 2; ++i) {
     int row = min(first + i / (V / 2) * kThreads, packs - 1) * (V / 2) + i % (V / 2);
     const int x = by_width.split(row);
-    values[2 * i / V][2 * i % V] = values[2 * i / V][2 * i % V + 1] =
-        scale * widen(*shifted(source, static_cast<int>(row / 2U * by_width.divisor) + x));
+    const int period = Copies ? by_period.divisor : 0;
+    const int cell = static_cast<int>(row / 2U * by_width.divisor) + x;
+    const int left = cell + (3 * by_period.quotient(cell) + 2 * (row & 1)) * period;
+    RealOf<T>* pair = values[2 * i / V] + 2 * i % V;
+    pair[0] = scale * widen(*shifted(source, left));
+    pair[1] = Copies ? scale * widen(*shifted(source, left + period)) : pair[0];
   }
   TORCHOPS_UNROLL
   for (int u = 0; u < kPacks; ++u) {
@@ -195,12 +200,16 @@ void run(const Gpu& gpu, const Blocks& args) {
     if (args.inner % V == 0)
       return args.stride == 2 ? launch_blocks<T, V, 2, false, int>(gpu, args)
                               : launch_blocks<T, V, 0, false, int>(gpu, args);
+
     const int64_t fine = 4 * args.rows * args.width;
-    if (args.inner == 1 && args.stride == 2 && args.to_fine && args.period == 0 && fine % V == 0) {
-      return launch(gpu, double_planes_kernel<T>, {ceil_div(fine / V, 2 * kThreads), kThreads},
-                    static_cast<int>(fine / V), Divisor(args.width),
-                    static_cast<RealOf<T>>(args.scale), static_cast<const T*>(args.source),
-                    static_cast<T*>(args.target));
+    if (args.inner == 1 && args.stride == 2 && args.to_fine && fine % V == 0) {
+      return launch(
+          gpu, args.period == 0 ? double_planes_kernel<T, false> : double_planes_kernel<T, true>,
+          {ceil_div(fine / V, kPacks * kThreads), kThreads}, static_cast<int>(fine / V),
+          Divisor(args.width), Divisor(args.period),
+
+          static_cast<RealOf<T>>(args.scale), static_cast<const T*>(args.source),
+          static_cast<T*>(args.target));
     }
     args.inner == 1 && args.stride == 2 ? launch_blocks<T, 1, 2, true, int>(gpu, args)
                                         : launch_blocks<T, 1, 0, false, int>(gpu, args);
