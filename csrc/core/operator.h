@@ -27,10 +27,28 @@ inline const Tensor& tensor_of(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor() : undefined;
 }
 
+}  // namespace detail
+
+// A `Tensor[]` argument where it lies, since a copy would count a reference to each tensor.
+class List {
+ public:
+  explicit List(const c10::IValue& value) : items_(value.toListRef()) {}
+
+  size_t size() const { return items_.size(); }
+  const Tensor& operator[](size_t i) const { return detail::tensor_of(items_[i]); }
+
+ private:
+  c10::ArrayRef<c10::IValue> items_;
+};
+
+namespace detail {
+
 template <class T>
 decltype(auto) unbox(const c10::IValue& value) {
   if constexpr (std::is_same_v<T, Tensor>) {
     return tensor_of(value);
+  } else if constexpr (std::is_same_v<T, List>) {
+    return List(value);
   } else if constexpr (std::is_same_v<T, std::vector<SymInt>>) {
     return value.toSymIntVector();
   } else if constexpr (std::is_base_of_v<c10::SmallVectorImpl<int64_t>, T>) {

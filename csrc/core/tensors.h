@@ -75,25 +75,27 @@ class Inputs {
   c10::SmallVector<Tensor, 16> held_;
 };
 
-// A tensor that a kernel changes, through a dense copy if need be.
+// A tensor that a kernel changes, through a dense copy if need be. It must outlive this.
 class UpdatedInPlace {
  public:
   explicit UpdatedInPlace(const Tensor& tensor,
                           at::MemoryFormat format = at::MemoryFormat::Contiguous)
-      : tensor_(tensor), dense_(tensor.contiguous(format)) {
+      : tensor_(tensor),
+        copy_(tensor.is_contiguous(format) ? Tensor() : tensor.contiguous(format)) {
     at::assert_no_internal_overlap(tensor);
   }
 
-  const Tensor& dense() const { return dense_; }
+  const Tensor& dense() const { return copy_.defined() ? copy_ : tensor_; }
 
   void commit() const {
-    if (!dense_.is_same(tensor_)) tensor_.copy_(dense_);
+    if (copy_.defined()) tensor_.copy_(copy_);
     // Autograd must know, in case it saved the old values.
     if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
   }
 
  private:
-  Tensor tensor_, dense_;
+  const Tensor& tensor_;
+  Tensor copy_;
 };
 
 inline Tensor empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options,

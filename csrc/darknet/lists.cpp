@@ -1,16 +1,12 @@
 // adam_update_, has_nonfinite and fix_nonfinite_: checks and registration.
 #include "darknet/lists.h"
 
-#include <ATen/ops/_foreach_add.h>
-
 #include <map>
 
 #include "core/tensors.h"
 
 namespace torchops {
 namespace {
-
-using List = std::vector<Tensor>;
 
 // Sorts entries by their type, since a launch has only one.
 template <class Update>
@@ -21,8 +17,8 @@ class Jobs {
   void add(const Tensor& model, const ListEntry<Update::operands>& entry) {
     if (entry.count == 0) return;
     const DType dtype = dtype_of(model);
-    jobs_.try_emplace(dtype, ListJob<Update>{update_, dtype, {}, flag_})
-        .first->second.entries.push_back(entry);
+    if (jobs_.count(dtype) == 0) jobs_.emplace(dtype, ListJob<Update>{update_, dtype, {}, flag_});
+    jobs_.at(dtype).entries.push_back(entry);
   }
 
   void run(const Tensor& model) const {
@@ -37,15 +33,16 @@ class Jobs {
 
 Tensor has_nonfinite(const List& tensors) {
   constexpr Checks check("has_nonfinite");
-  check.that(!tensors.empty(), "expected at least one of tensors");
-  for (const Tensor& tensor : tensors) check.floating("tensors", tensor);
+  check.that(tensors.size() > 0, "expected at least one of tensors");
+  for (size_t i = 0; i < tensors.size(); ++i) check.floating("tensors", tensors[i]);
   Tensor flag = empty({}, tensors[0].options().dtype(at::kBool));
   if (flag.is_meta()) return flag;
   Jobs jobs(FindNonfinite{}, flag.zero_().mutable_data_ptr<bool>());
   Inputs inputs;
-  for (const Tensor& tensor : tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Tensor& tensor = tensors[i];
     const void* data =
-        tensor.is_non_overlapping_and_dense() ? inputs.as_is(tensor) : inputs.dense(tensor);
+        tensor.is_non_overlapping_and_dense() ? tensor.const_data_ptr() : inputs.dense(tensor);
     jobs.add(tensor, {{const_cast<void*>(data)}, nullptr, tensor.numel()});
   }
   jobs.run(flag);
@@ -97,15 +94,19 @@ void adam_update(const List& params, const List& grads, const List& exp_avgs,
   }
   for (size_t i = 0; i < params.size(); ++i) {
     check.floating("params", params[i]);
-    for (int n = 1; n < AdamUpdate::operands; ++n)
+    for (int n = 1; n < AdamUpdate::operands; ++n) {
+      check.floating(lists[n].first, (*lists[n].second)[i]);
       check.like(lists[n].first, (*lists[n].second)[i], "params", params[i]);
+    }
+    check.floating("steps", steps[i]);
     check.shape("steps", steps[i], {}, "0-dimensional tensors");
     check.dtype("steps", steps[i], {at::kFloat});
   }
-  if (params.empty() || params[0].is_meta()) return;
+  if (params.size() == 0 || params[0].is_meta()) return;
 
   std::vector<UpdatedInPlace> updated;
-  updated.reserve(params.size() * AdamUpdate::operands);
+  updated.reserve(params.size() * lists.size());
+  Jobs counting(CountStep{});
   Inputs inputs;
   for (size_t i = 0; i < params.size(); ++i) {
     const at::MemoryFormat format = params[i].suggest_memory_format();
@@ -117,12 +118,9 @@ void adam_update(const List& params, const List& grads, const List& exp_avgs,
                               : const_cast<void*>(inputs.dense(tensor, format));
     }
     jobs.add(params[i], entry);
+    counting.add(steps[i], {{target_of(updated.emplace_back(steps[i]).dense())}, nullptr, 1});
   }
-  if (params[0].is_cpu()) {
-    for (const Tensor& step : steps) ++*step.mutable_data_ptr<float>();
-  } else {
-    at::_foreach_add_(steps, 1);
-  }
+  counting.run(params[0]);
   jobs.run(params[0]);
   for (const UpdatedInPlace& tensor : updated) tensor.commit();
 }

@@ -68,14 +68,18 @@ struct AdamUpdate {
   }
 };
 
-struct FindNonfinite {
+template <bool Writes>
+struct OfOneTensor {
   static constexpr int operands = 1;
 
-  static TORCHOPS_INLINE int writes() { return 0; }
+  static TORCHOPS_INLINE int writes() { return Writes ? 1 : 0; }
   template <class R>
   static TORCHOPS_INLINE int start(const float* /*extra*/) {
     return 0;
   }
+};
+
+struct FindNonfinite : OfOneTensor<false> {
   template <class R>
   TORCHOPS_INLINE bool operator()(int /*shared*/, R (&x)[operands], int64_t /*position*/) const {
     return !is_finite(x[0]);
@@ -83,10 +87,9 @@ struct FindNonfinite {
 };
 
 // For a tensor whose memory is [batch, pixels, channels], with one channel if it is planar.
-struct FixNonfinite : FindNonfinite {
+struct FixNonfinite : OfOneTensor<true> {
   int64_t pixels, channels;
 
-  static TORCHOPS_INLINE int writes() { return 1; }
   template <class R>
   TORCHOPS_INLINE bool operator()(int /*shared*/, R (&x)[operands], int64_t position) const {
     if (is_finite(x[0])) return false;
@@ -98,7 +101,16 @@ struct FixNonfinite : FindNonfinite {
   }
 };
 
+struct CountStep : OfOneTensor<true> {
+  template <class R>
+  TORCHOPS_INLINE bool operator()(int /*shared*/, R (&x)[operands], int64_t /*position*/) const {
+    x[0] += 1;
+    return false;
+  }
+};
+
 #define TORCHOPS_LIST_UPDATES(Device)                       \
+  template void run(Device, const ListJob<CountStep>&);     \
   template void run(Device, const ListJob<AdamUpdate>&);    \
   template void run(Device, const ListJob<FindNonfinite>&); \
   template void run(Device, const ListJob<FixNonfinite>&)

@@ -125,6 +125,8 @@ class Overload {
   }
 
   PyObject* call(Stack& stack) const {
+    // Dropping a tensor's last reference but Python's takes the lock, so these outlast the call.
+    const c10::SmallVector<IValue, 16> arguments(stack.begin(), stack.end());
     {
       const py::gil_scoped_release unlocked;
       handle_.callBoxed(&stack);
