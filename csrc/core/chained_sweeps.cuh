@@ -3,6 +3,7 @@
 
 #include "core/held_channels.cuh"
 #include "core/held_pixels.cuh"
+#include "core/small_channels.cuh"
 #include "core/sweep_cuda.cuh"
 
 namespace torchops {
@@ -14,7 +15,8 @@ void run(const Gpu& gpu, const PreparedSweep<Map, Prologue>& prepared) {
   if (job.sweep.rows * job.sweep.columns() <= kMostForOneLaunch &&
       detail::try_channel_teams(gpu, job, detail::NoSecondMap{}, prologue))
     return;
-  for_each(gpu, job.sweep.channels, prologue);
+  if (detail::try_small_channels(gpu, job, detail::NoSecondMap{}, prologue)) return;
+  for_each(gpu, job.sweep.groups * job.sweep.channels, prologue);
   run(gpu, job);
 }
 
@@ -26,7 +28,9 @@ void run(const Gpu& gpu, const ChainedSweeps<First, Second, Prologue>& job) {
     if (only_sums && (detail::try_held_channels(gpu, job) || detail::try_held_pixels(gpu, job)))
       return;
   }
-  if (detail::try_channel_teams(gpu, job.first, job.second, job.prologue)) return;
+  if (detail::try_channel_teams(gpu, job.first, job.second, job.prologue) ||
+      detail::try_small_channels(gpu, job.first, job.second, job.prologue))
+    return;
   if constexpr (!std::is_same_v<Prologue, NoPrologue>)
     for_each(gpu, job.first.sweep.channels, job.prologue);
   run(gpu, job.first);

@@ -76,6 +76,8 @@ void PointwiseCall::sweep(Launch launch, const Roles& roles) const {
     return launch(flat_sweep(roles.inputs.tensors, roles.outputs.tensors, held));
   Sweep sweep =
       sweep_over(C10_AS_INTARRAYREF_SLOW(sizes_of(1)), format_, channels_, dtype_of(first()));
+  if (channels_ == Channels::of_each_sample && format_ == at::MemoryFormat::Contiguous)
+    give_planes_rows(sweep, roles.inputs.tensors);
   // Each part of a tensor takes a slot.
   const auto fill = [&](auto* slot, const Operands& operands, const auto& data_of) {
     for (size_t i = 0; i < operands.tensors.size(); ++i) {

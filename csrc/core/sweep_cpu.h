@@ -217,7 +217,8 @@ void run(Cpu /*device*/, const MapSweep<Map>& job) {
 
 template <class Map, class Prologue>
 void run(Cpu device, const PreparedSweep<Map, Prologue>& prepared) {
-  for (int64_t channel = 0; channel < prepared.job.sweep.channels; ++channel)
+  const Sweep& sweep = prepared.job.sweep;
+  for (int64_t channel = 0; channel < sweep.groups * sweep.channels; ++channel)
     prepared.prologue(channel);
   run(device, prepared.job);
 }

@@ -46,7 +46,10 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
   constexpr int64_t kMostBlockElements = 1 << 28;
   const int64_t most_rows =
       std::clamp<int64_t>(kMostBlockElements / sweep.columns(), 1, sweep.rows);
-  const int down = static_cast<int>(std::min<int64_t>(kSweepThreads / across, most_rows));
+  // Of many short groups, a block takes one, with enough rows for each thread.
+  const int64_t most_down =
+      sweep.groups > shape.resident ? ceil_div(most_rows, shape.rows_ahead) : most_rows;
+  const int down = static_cast<int>(std::min<int64_t>(kSweepThreads / across, most_down));
   const int64_t others = sweep.groups * ceil_div(packs, across);
   const int64_t step = int64_t{down} * shape.rows_ahead;
   const int64_t steps = ceil_div(sweep.rows, step);

@@ -19,6 +19,10 @@ enum class Channels : uint8_t {
 // The sweep over tensors of `sizes` that are dense in `format`, with no operands yet.
 Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channels, DType dtype);
 
+// The sweep over planar images with a parameter for each plane is one long row, which a GPU reads
+// well only in packs. Where the inputs allow none, each plane becomes a group with its own rows.
+void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs);
+
 // How a sweep reads a tensor where it lies.
 struct Placement {
   int64_t pitch;

@@ -13,7 +13,7 @@ namespace torchops {
 // nothing to a large mean, and unlike the first element it is not moved by an outlier.
 struct ChannelCentres {
   DType dtype;
-  int64_t rows, inner;
+  int64_t groups, rows, channels, inner;
   Sweep::Full<const void*> x;
   Spacing spacing;
   void* centres;
@@ -21,6 +21,7 @@ struct ChannelCentres {
   TORCHOPS_INLINE void operator()(int64_t channel) const {
     constexpr int kSamples = 5;
     const int64_t count = rows * inner;
+    const int64_t group = groups == 1 ? 0 : channel / channels;
     double samples[kSamples];
     TORCHOPS_UNROLL
     for (int n = 0; n < kSamples; ++n) {
@@ -29,8 +30,9 @@ struct ChannelCentres {
       const auto i =
           static_cast<int64_t>((turn - static_cast<int>(turn)) * static_cast<double>(count));
       const int64_t row = static_cast<int64_t>(static_cast<double>(i) / static_cast<double>(inner));
-      const int64_t column = (channel - row) * inner + i;
-      samples[n] = load_as<double>(x.data, dtype, row * x.pitch + spacing.offset(column));
+      const int64_t column = (channel - group * channels - row) * inner + i;
+      samples[n] =
+          load_as<double>(x.data, dtype, (group * rows + row) * x.pitch + spacing.offset(column));
     }
     TORCHOPS_UNROLL
     for (int n = 0; n < 3 * (kSamples - 1); ++n) {

@@ -11,16 +11,21 @@ class ChannelSweeps {
   // Sweeps that pass over x once may read it with gaps.
   enum class Gaps : uint8_t { closed, kept };
 
-  explicit ChannelSweeps(const Tensor& x, Gaps gaps = Gaps::closed)
-      : x_(x), format_(x.suggest_memory_format()) {
+  // The batch may be several `groups` of equal size, each with its own statistics.
+  explicit ChannelSweeps(const Tensor& x, Gaps gaps = Gaps::closed, SymInt groups = 1)
+      : x_(x), groups_(std::move(groups)), format_(x.suggest_memory_format()) {
     if (has_data() && (gaps == Gaps::closed || !placement(x))) x_ = dense_in(x, format_);
   }
 
   bool has_data() const { return !x_.is_meta() && x_.numel() > 0; }
-  double count() const { return static_cast<double>(x_.numel()) / static_cast<double>(x_.size(1)); }
+  double count() const {
+    return static_cast<double>(x_.numel()) / static_cast<double>(groups_.expect_int() * x_.size(1));
+  }
   const Tensor& x() const { return x_; }
   Tensor like_x(bool wanted = true) const { return gradient_for(x_, wanted, format_); }
-  Tensor per_channel() const { return empty({x_.sym_size(1)}, x_.options().dtype(real_type(x_))); }
+  Tensor per_channel() const {
+    return empty({groups_ * x_.sym_size(1)}, x_.options().dtype(real_type(x_)));
+  }
 
   // Dense, unless it is a block of the channels of a dense tensor, as the backward of a
   // concatenation gives.
@@ -58,8 +63,8 @@ class ChannelSweeps {
     const Tensor centres = per_channel();
     const auto sums = job(Moments{{}, count(), divisor(correction)}, {x_}, centres, {}, results);
     const Sweep& shape = sums.sweep;
-    return {{shape.dtype, shape.rows, shape.inner, shape.inputs[0], shape.spacings[0],
-             target_of(centres)},
+    return {{shape.dtype, shape.groups, shape.rows, shape.channels, shape.inner, shape.inputs[0],
+             shape.spacings[0], target_of(centres)},
             sums};
   }
 
@@ -84,7 +89,12 @@ class ChannelSweeps {
   double divisor(double correction) const { return std::max(count() - correction, 0.0); }
 
  private:
-  Sweep sweep() const { return sweep_over(x_.sizes(), format_, Channels::second, dtype_of(x_)); }
+  Sweep sweep() const {
+    Sweep result = sweep_over(x_.sizes(), format_, Channels::second, dtype_of(x_));
+    result.groups = groups_.expect_int();
+    result.rows /= result.groups;
+    return result;
+  }
 
   std::optional<Placement> placement(const Tensor& tensor) const {
     const bool planar = format_ == at::MemoryFormat::Contiguous;
@@ -92,20 +102,21 @@ class ChannelSweeps {
   }
 
   Tensor x_;
+  SymInt groups_;
   at::MemoryFormat format_;
   mutable Inputs held_;
 };
 
-// The dimensions that statistics run over.
-inline c10::DimVector all_but_channels(const Tensor& x) {
-  c10::DimVector dims{0};
-  for (int64_t dim = 2; dim < x.dim(); ++dim) dims.push_back(dim);
+// The dimensions that statistics run over, of an x whose batch is dimension `batch`.
+inline c10::DimVector all_but_channels(const Tensor& x, int64_t batch) {
+  c10::DimVector dims{batch};
+  for (int64_t dim = batch + 2; dim < x.dim(); ++dim) dims.push_back(dim);
   return dims;
 }
 
-inline SymInt values_per_channel(const Tensor& x) {
+inline SymInt values_per_channel(const Tensor& x, int64_t batch = 0) {
   SymInt count = 1;
-  for (const int64_t dim : all_but_channels(x)) count *= x.sym_size(dim);
+  for (const int64_t dim : all_but_channels(x, batch)) count *= x.sym_size(dim);
   return count;
 }
 
@@ -115,12 +126,13 @@ inline Tensor along_channels(Tensor values, const Tensor& x) {
 }
 
 // The same from ATen.
-inline Tensors moments_reference(const Tensor& x, double correction) {
+inline Tensors moments_reference(const Tensor& x, double correction, int64_t batch = 0) {
+  const c10::DimVector dims = all_but_channels(x, batch);
   const Tensor real = x.to(real_type(x));
-  const Tensor mean = real.mean(all_but_channels(x));
-  const Tensor squares = real.sub(along_channels(mean, x)).square().sum(all_but_channels(x));
-  return {mean, squares.div(
-                    squares.new_ones({}).mul(values_per_channel(x)).sub(correction).clamp_min(0))};
+  const Tensor mean = real.mean(dims, /*keepdim=*/true);
+  const Tensor squares = real.sub(mean).square().sum(dims);
+  const Tensor count = squares.new_ones({}).mul(values_per_channel(x, batch));
+  return {mean.squeeze(dims), squares.div(count.sub(correction).clamp_min(0))};
 }
 
 }  // namespace torchops

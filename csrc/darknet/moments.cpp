@@ -4,22 +4,60 @@
 namespace torchops {
 namespace {
 
+using Gaps = ChannelSweeps::Gaps;
 constexpr Checks check("channel_moments");
 
-Tensors reference(const Tensor& x, double correction) {
-  check_channels(check, x, {});
-  return moments_reference(x, correction);
+// The last `rank` dimensions of x are [B, C, ...]. vmap puts others before them, which the kernels
+// see as groups of one long batch.
+class Groups {
+ public:
+  Groups(const Tensor& x, int64_t rank) : x_(x) {
+    check.floating("x", x);
+    check.that(rank >= 2 && rank <= 5 && rank <= x.dim(),
+               "expected x of shape [B, C, ...], of 2 to 5 dimensions, but got ", x.sym_sizes());
+    batch_ = x.dim() - rank;
+    statistics_ = x.sym_sizes().slice(0, batch_);
+    count_ = c10::multiply_integers(statistics_);
+    statistics_.push_back(x.sym_size(batch_ + 1));
+  }
+
+  int64_t batch() const { return batch_; }
+  ChannelSweeps sweeps(Gaps gaps) const { return ChannelSweeps(joined(x_), gaps, count_); }
+
+  void check_statistics(std::initializer_list<std::pair<const char*, const Tensor&>> all) const {
+    for (const auto& [name, tensor] : all) {
+      check.shape(name, tensor, statistics_, "[C]");
+      check.parameter_dtype(name, tensor, x_);
+    }
+  }
+
+  Tensor joined(const Tensor& like_x) const {
+    return batch_ == 0 || !like_x.defined() ? like_x : like_x.flatten(0, batch_);
+  }
+
+  // For the mean and the variance, or their tangents, and perhaps a gradient of x.
+  Tensors parted(Tensors results) const {
+    for (size_t n = 0; n < results.size() && batch_ > 0; ++n) {
+      if (results[n].defined())
+        results[n] = results[n].view_symint(n < 2 ? statistics_ : x_.sym_sizes());
+    }
+    return results;
+  }
+
+ private:
+  const Tensor& x_;
+  int64_t batch_;
+  SymInt count_;
+  c10::SymDimVector statistics_;
+};
+
+Tensors reference(const Tensor& x, int64_t rank, double correction) {
+  return moments_reference(x, correction, Groups(x, rank).batch());
 }
 
-Tensors forward(const Tensor& x, double correction) {
-  check_channels(check, x, {});
-  return ChannelSweeps(x, ChannelSweeps::Gaps::kept).moments(correction);
-}
-
-void check_backward(const Tensor& grad_mean, const Tensor& grad_variance, const Tensor& x,
-                    const Tensor& mean) {
-  check_channels(check, x,
-                 {{"grad_mean", grad_mean}, {"grad_variance", grad_variance}, {"mean", mean}});
+Tensors forward(const Tensor& x, int64_t rank, double correction) {
+  const Groups groups(x, rank);
+  return groups.parted(groups.sweeps(Gaps::kept).moments(correction));
 }
 
 MomentsBackward spreading(const ChannelSweeps& sweeps, const Tensor& grad_variance,
@@ -28,46 +66,60 @@ MomentsBackward spreading(const ChannelSweeps& sweeps, const Tensor& grad_varian
 }
 
 Tensor backward(const Tensor& grad_mean, const Tensor& grad_variance, const Tensor& x,
-                const Tensor& mean, double correction) {
-  check_backward(grad_mean, grad_variance, x, mean);
-  const ChannelSweeps sweeps(x, ChannelSweeps::Gaps::kept);
-  Tensor grad_x = sweeps.like_x();
+                const Tensor& mean, int64_t rank, double correction) {
+  const Groups groups(x, rank);
+  groups.check_statistics(
+      {{"grad_mean", grad_mean}, {"grad_variance", grad_variance}, {"mean", mean}});
+  const ChannelSweeps sweeps = groups.sweeps(Gaps::kept);
+  const Tensor grad_x = sweeps.like_x();
   if (sweeps.has_data())
     sweeps.run(spreading(sweeps, grad_variance, correction), {sweeps.x()},
                {mean, grad_mean, grad_variance}, {grad_x});
-  return grad_x;
+  return groups.parted({{}, {}, grad_x})[2];
 }
 
 Tensors double_backward(const Tensor& grad_grad_x, const Tensor& grad_mean,
                         const Tensor& grad_variance, const Tensor& x, const Tensor& mean,
-                        double correction, int64_t wanted) {
-  check_backward(grad_mean, grad_variance, x, mean);
+                        int64_t rank, double correction, int64_t wanted) {
+  const Groups groups(x, rank);
+  groups.check_statistics(
+      {{"grad_mean", grad_mean}, {"grad_variance", grad_variance}, {"mean", mean}});
   check.like("grad_grad_x", grad_grad_x, "x", x);
-  const ChannelSweeps sweeps(x);
+  const ChannelSweeps sweeps = groups.sweeps(Gaps::kept);
   const Tensor grad_x = sweeps.like_x(wants(wanted, 2));
   if (!sweeps.has_data()) {
     const Tensors results = only(wanted, {sweeps.per_channel(), sweeps.per_channel(), grad_x});
-    return x.is_meta() ? results : zeroed(results);
+    return groups.parted(x.is_meta() ? results : zeroed(results));
   }
-  const Tensor tangent = sweeps.readable(grad_grad_x);
+  const Tensor tangent = sweeps.readable(groups.joined(grad_grad_x));
   const Tensors tangents = sweeps.moment_tangents(tangent, mean, correction);
   if (grad_x.defined())
     sweeps.run(spreading(sweeps, grad_variance, correction), {tangent},
                {tangents[0], Tensor(), grad_variance}, {grad_x});
-  return only(wanted, joined(tangents, {grad_x}));
+  return groups.parted(only(wanted, joined(tangents, {grad_x})));
+}
+
+Tensors channel_moments(const Tensor& x, double correction) {
+  static const Call fused("_channel_moments");
+  check_channels(check, x, {});
+  return fused(x, x.dim(), correction);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define(library, "channel_moments(Tensor x, float correction=1) -> (Tensor mean, Tensor variance)",
+  define(library,
+         "_channel_moments(Tensor x, int rank, float correction) -> (Tensor mean, Tensor variance)",
          forward, reference)
-      .mapping_channels()
+      .broadcasting(1, 2)
       .backward(
           "_channel_moments_backward(Tensor? grad_mean, Tensor? grad_variance, Tensor x, Tensor "
-          "mean, float correction) -> Tensor grad_x",
+          "mean, int rank, float correction) -> Tensor grad_x",
           backward)
       .double_backward(double_backward);
+  define_composite(
+      library, "channel_moments(Tensor x, float correction=1) -> (Tensor mean, Tensor variance)",
+      channel_moments);
 }
 
 }  // namespace torchops
