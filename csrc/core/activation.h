@@ -127,7 +127,29 @@ TORCHOPS_INLINE Sloped<S> stair(const S& x) {
 }  // namespace activations
 
 // Calls body(function), where function(x) gives an activation's value and slope. The choice is
-// thus made outside the loops in `body`.
+// thus made outside the loops in `body`. This one knows only the smooth activations of real
+// networks, which kernels compile into their loops, and returns false for any other.
+template <class Body>
+TORCHOPS_INLINE bool with_common_curve(Activation kind, const Body& body) {
+  using namespace activations;  // NOLINT(google-build-using-namespace)
+  if (kind == Activation::mish) {
+    body([](const auto& x) { return mish(x); });
+  } else if (kind == Activation::swish) {
+    body([](const auto& x) { return swish(x); });
+  } else if (kind == Activation::logistic) {
+    body([](const auto& x) { return logistic(x); });
+  } else if (kind == Activation::tanh) {
+    body([](const auto& x) {
+      const auto y = tanh(x);
+      return Sloped<std::decay_t<decltype(x)>>{y, 1 - y * y};
+    });
+  } else {
+    return false;
+  }
+  return true;
+}
+
+// The same for every activation.
 template <class Body>
 TORCHOPS_INLINE void with_activation(Activation kind, const Body& body) {
   using namespace activations;  // NOLINT(google-build-using-namespace)
@@ -148,11 +170,10 @@ TORCHOPS_INLINE void with_activation(Activation kind, const Body& body) {
     case Activation::hardtan:
       return body([](const auto& x) { return clamped(x, -1, 1); });
     case Activation::logistic:
-      return body([](const auto& x) { return logistic(x); });
     case Activation::swish:
-      return body([](const auto& x) { return swish(x); });
     case Activation::mish:
-      return body([](const auto& x) { return mish(x); });
+    case Activation::tanh:
+      return static_cast<void>(with_common_curve(kind, body));
     case Activation::gelu:
       return body([](const auto& x) { return gelu(x); });
     case Activation::elu:
@@ -165,11 +186,6 @@ TORCHOPS_INLINE void with_activation(Activation kind, const Body& body) {
       return body([](const auto& x) {
         const auto y = logistic(x);
         return decltype(y){y.value + y.value + -1, y.slope + y.slope};
-      });
-    case Activation::tanh:
-      return body([](const auto& x) {
-        const auto y = tanh(x);
-        return Sloped<std::decay_t<decltype(x)>>{y, 1 - y * y};
       });
     case Activation::hard_mish:
       return body([](const auto& x) {

@@ -51,7 +51,8 @@ std::optional<detail::Rectifier> detail::Rectifier::of(Activation kind) {
 
 CpuTiling CpuTiling::of(const Sweep& sweep, int operands) {
   constexpr int64_t kTasks = 32;
-  const int64_t run = operands > 8 ? kLongestRun / 4 : kLongestRun;
+  // A run of every operand fits the first-level cache.
+  const int64_t run = kLongestRun / (operands > 8 ? 4 : operands > 4 ? 2 : 1);
   const int64_t columns = sweep.columns();
   const int64_t tile =
       columns <= run ? columns : round_up(ceil_div(columns, ceil_div(columns, run)), 16);
@@ -66,7 +67,11 @@ CpuTiling CpuTiling::of(const Sweep& sweep, int operands) {
   const int64_t runs =
       std::max(ceil_div(sweep.rows / merged, ceil_div(kTasks, others)), kGrain / (merged * tile));
   const int64_t task_rows = std::min(std::min(runs, kMostRuns) * merged, sweep.rows);
-  return {merged, task_rows, PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows))};
+  const bool adjacent = std::all_of(sweep.spacings, std::end(sweep.spacings),
+                                    [](const Spacing& spacing) { return spacing.is_dense(); });
+  const bool in_place = adjacent && (dense || merged == 1) && sweep.dtype != DType::float16;
+  return {merged, task_rows, PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)), in_place,
+          in_place && sweep.dtype == DType::bfloat16};
 }
 
 template <class R>
@@ -74,6 +79,7 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Count
     : sweep_(sweep),
       tiling_(tiling),
       counts_(counts),
+
       length_(tiling.merged_rows * tiling.partials.tile_columns) {
   // The odd pitch keeps the arrays from sharing cache sets.
   const int64_t pitch = round_up(length_, 32) + kRepeated;
@@ -89,6 +95,8 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Count
   take(parameters, counts.parameters);
   take(sums, counts.sums);
   take(derivatives, 3);
+  constexpr int64_t kPiece = kLongestRun / kMostPieces;
+  piece_length = sweep.inner >= 4 * kPiece && tiling.merged_rows == 1 ? kPiece : length_;
 }
 
 template <class R>
@@ -100,75 +108,99 @@ void SweepTask<R>::run(int64_t task, R* partials, const Loop& prepare, const Loo
   const int64_t width = sweep_.columns();
   const int64_t first = tile * layout.tile_columns;
   const int64_t columns = std::min(layout.tile_columns, width - first);
-  if (spread_for_ != task / layout.splits) {
-    spread_parameters(group, first, columns);
-    prepare(tiling_.merged_rows * columns);
-  }
+  if (spread_for_ != task / layout.splits) spread_parameters(group, first, columns, prepare);
   spread_for_ = task / layout.splits;
   for (int n = 0; n < counts_.sums; ++n) std::fill_n(sums[n], length_, 0);
 
   const int64_t end = std::min((split + 1) * tiling_.task_rows, sweep_.rows);
-  for (int64_t row = split * tiling_.task_rows; row < end; row += tiling_.merged_rows) {
-    const int64_t rows = std::min(tiling_.merged_rows, end - row);
-    const auto run = [&](const auto& operand, int step = 1) {
-      return SpacedRows{rows, columns, operand.pitch, step};
-    };
-    const auto start = [&](const auto& operand, int step = 1) {
-      return (group * sweep_.rows + row) * operand.pitch + first * step;
-    };
-    for (int n = 0; n < counts_.inputs; ++n) {
-      const auto& input = sweep_.inputs[n];
-      const Spacing& spacing = sweep_.spacings[n];
-      if (spacing.is_even()) {
-        inputs[n] = input_staging_[n].read(input.data, sweep_.dtype, start(input, spacing.steps[0]),
-                                           run(input, spacing.steps[0]));
-        continue;
-      }
-      R* target = input_staging_[n].target(nullptr, sweep_.dtype, 0, rows * columns);
-      inputs[n] = target;
-      for (int64_t i = 0; i < rows; ++i) {
-        gather(advance(input.data, sweep_.dtype, start(input, 0) + i * input.pitch), sweep_.dtype,
-               spacing, first, columns, target + i * columns);
-      }
-    }
-    for (int n = 0; n < counts_.outputs; ++n) {
-      outputs[n] = output_staging_[n].target(sweep_.outputs[n].data, sweep_.dtype,
-                                             start(sweep_.outputs[n]), run(sweep_.outputs[n]));
-    }
-    loop(rows * columns);
-    for (int n = 0; n < counts_.outputs; ++n) {
-      output_staging_[n].commit(sweep_.outputs[n].data, sweep_.dtype, start(sweep_.outputs[n]),
-                                run(sweep_.outputs[n]));
-    }
-  }
+  for (int64_t row = split * tiling_.task_rows; row < end; row += tiling_.merged_rows)
+    run_rows(group * sweep_.rows + row, std::min(tiling_.merged_rows, end - row), first, columns,
+             loop);
   if (partials != nullptr)
     gather_sums(first, columns, partials + layout.at(group, split, tile, 0) * counts_.sums);
 }
 
 template <class R>
-void SweepTask<R>::spread_parameters(int64_t group, int64_t first, int64_t columns) {
+void SweepTask<R>::run_rows(int64_t row, int64_t rows, int64_t first, int64_t columns,
+                            const Loop& loop) {
+  const DType dtype = sweep_.dtype;
+  const bool in_place = tiling_.in_place;
+  for (int n = 0; n < counts_.inputs; ++n) {
+    const auto [data, pitch] = sweep_.inputs[n];
+    const Spacing& spacing = sweep_.spacings[n];
+    if (in_place && data != nullptr) {
+      inputs[n] = advance(data, dtype, row * pitch + first);
+    } else if (spacing.is_even()) {
+      inputs[n] = input_staging_[n].read(data, dtype, row * pitch + spacing.offset(first),
+                                         SpacedRows{rows, columns, pitch, spacing.steps[0]});
+    } else {
+      R* target = input_staging_[n].target(nullptr, dtype, 0, rows * columns);
+      for (int64_t i = 0; i < rows; ++i)
+        gather(advance(data, dtype, (row + i) * pitch), dtype, spacing, first, columns,
+               target + i * columns);
+      inputs[n] = target;
+    }
+  }
+  for (int n = 0; n < counts_.outputs; ++n) {
+    const auto [data, pitch] = sweep_.outputs[n];
+    outputs[n] = in_place && data != nullptr
+                     ? advance(data, dtype, row * pitch + first)
+                     : output_staging_[n].target(data, dtype, row * pitch + first,
+                                                 SpacedRows{rows, columns, pitch});
+  }
+  loop(rows * columns);
+  for (int n = 0; n < counts_.outputs && !in_place; ++n) {
+    const auto [data, pitch] = sweep_.outputs[n];
+    output_staging_[n].commit(data, dtype, row * pitch + first, SpacedRows{rows, columns, pitch});
+  }
+}
+
+template <class R>
+void SweepTask<R>::spread_parameters(int64_t group, int64_t first, int64_t columns,
+                                     const Loop& prepare) {
+  if (counts_.parameters == 0) return;
   const int64_t inner = sweep_.inner;
+  const int64_t channel = first / inner;
+  const int64_t channels = (first + columns - 1) / inner + 1 - channel;
+  const int64_t at = group * sweep_.channels + channel;
   for (int n = 0; n < counts_.parameters; ++n) {
     const auto [data, dtype] = sweep_.parameters[n];
-    const auto read = [&, data = data, dtype = dtype](int64_t channel, int64_t count, R* values) {
-      const int64_t at = group * sweep_.channels + channel;
-      n > 0 || sweep_.parameter_spacing.is_dense()
-          ? convert(advance(data, dtype, at), dtype, values, count)
-          : gather(data, dtype, sweep_.parameter_spacing, at, count, values);
-    };
-    R* target = parameters[n];
     if (data == nullptr) {
-      std::fill_n(target, columns, 0);
-    } else if (inner == 1) {
-      read(first, columns, target);
+      std::fill_n(parameters[n], channels, 0);
+    } else if (n > 0 || sweep_.parameter_spacing.is_dense()) {
+      convert(advance(data, dtype, at), dtype, parameters[n], channels);
     } else {
-      const int64_t channel = first / inner;
-      R* values = derivatives[0];
-      read(channel, (first + columns - 1) / inner + 1 - channel, values);
-      repeat_each(values, inner, (channel + 1) * inner - first, target, columns);
+      gather(data, dtype, sweep_.parameter_spacing, at, channels, parameters[n]);
+    }
+  }
+  prepare(channels);
+  for (int n = 0; n < counts_.parameters; ++n) {
+    if (inner > 1) {
+      std::swap(parameters[n], derivatives[0]);
+      repeat_in_pieces(derivatives[0], (channel + 1) * inner - first, parameters[n], columns);
     }
     for (int64_t row = 1; row < tiling_.merged_rows; ++row)
-      std::copy_n(target, columns, target + row * columns);
+      std::copy_n(parameters[n], columns, parameters[n] + row * columns);
+  }
+}
+
+// The first of the channels' `values` is for `lead` columns.
+template <class R>
+void SweepTask<R>::repeat_in_pieces(const R* values, int64_t lead, R* target, int64_t columns) {
+  const R* repeated = nullptr;  // the one value of the last piece, if it has only one
+  int written = 0;
+  for (int64_t start = 0, piece = 0; start < columns; start += piece_length, lead -= piece_length) {
+    if (lead <= 0) {
+      ++values;
+      lead += sweep_.inner;
+    }
+    const int64_t count = std::min(piece_length, columns - start);
+    if (repeated != values || lead < count) {
+      repeat_each(values, sweep_.inner, lead, target + written, count);
+      written += static_cast<int>(piece_length);
+    }
+    repeated = lead >= count ? values : nullptr;
+    parameter_starts[piece++] = written - static_cast<int>(piece_length);
   }
 }
 

@@ -1,5 +1,5 @@
 // The element-wise kernel on the CPU. A task takes a tile of columns through some rows, with its
-// parameters spread out to one per column, so that the inner loop only reads arrays of reals.
+// parameters spread out to one per column, so that the inner loop only reads arrays.
 #pragma once
 
 #include <optional>
@@ -14,6 +14,9 @@ struct CpuTiling {
   int64_t merged_rows;  // narrow rows are taken several at a time
   int64_t task_rows;
   PartialSums partials;
+  // Loops read and write reals, which may be copies, or else bfloat16 where it lies. float16 is
+  // always copied, since only a loop of its own converts it in hardware.
+  bool in_place, in_bfloat16;
 
   static CpuTiling of(const Sweep& sweep, int operands);
 };
@@ -37,14 +40,21 @@ class SweepTask {
   // `order`.
   void activate(Activation kind, int order, int64_t count);
 
-  const R* inputs[Sweep::kMost];
-  R* outputs[Sweep::kMost];
+  const void* inputs[Sweep::kMost];
+  void* outputs[Sweep::kMost];
   R* parameters[Sweep::kMost];
   R* sums[Sweep::kMost];
   R* derivatives[3];
+  // A run is cut into pieces of this length, so that those within one channel can share their
+  // parameters. Each piece's begin at its `parameter_starts`.
+  static constexpr int kMostPieces = 16;
+  int64_t piece_length;
+  int parameter_starts[kMostPieces] = {};
 
  private:
-  void spread_parameters(int64_t group, int64_t first, int64_t columns);
+  void spread_parameters(int64_t group, int64_t first, int64_t columns, const Loop& prepare);
+  void repeat_in_pieces(const R* values, int64_t lead, R* target, int64_t columns);
+  void run_rows(int64_t row, int64_t rows, int64_t first, int64_t columns, const Loop& loop);
   void gather_sums(int64_t first, int64_t columns, R* partials) const;
 
   const Sweep& sweep_;
@@ -66,13 +76,13 @@ struct Columns {
   template <class Source>
   TORCHOPS_INLINE explicit Columns(const Source* source) {
     TORCHOPS_UNROLL
-    for (int i = 0; i < N; ++i) at[i] = source[i];
+    for (int i = 0; i < N; ++i) at[i] = static_cast<Pointer>(source[i]);
   }
 
   template <class R>
   TORCHOPS_INLINE void read(int64_t column, R* values) const {
     TORCHOPS_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = at[i][column];
+    for (int i = 0; i < N; ++i) values[i] = widen(at[i][column]);
   }
 };
 
@@ -106,57 +116,113 @@ void prepare_parameters(const Map& shared_map, SweepTask<R>& task, int64_t count
   }
 }
 
-template <class R, class Map>
-void sweep_run(const Map& shared_map, const std::optional<Rectifier>& rectifier, SweepTask<R>& task,
-               int64_t count) {
-  const auto each = [&](const auto& shared_visit) {
-    vectorized([&](auto /*bytes*/) {
-      const Map map = shared_map;
-      const auto visit = shared_visit;
-      const Columns<const R*, Map::inputs> inputs(task.inputs);
-      const Columns<const R*, Map::parameters> parameters(task.parameters);
-      TORCHOPS_SIMD
-      for (int64_t i = 0; i < count; ++i) {
-        R x[Map::inputs];
-        R p[slots(Map::parameters)];
-        inputs.read(i, x);
-        parameters.read(i, p);
-        visit(map, i, x, p);
-      }
-    });
-  };
-  const auto apply = [&](const auto& activated) {
-    each([activated, outputs = Columns<R*, Map::outputs>(task.outputs),
-          sums = Columns<R*, Map::sums>(task.sums)](const Map& map, int64_t i, const R* x,
-                                                    const R* p) {
-      R y[slots(Map::outputs)] = {};
-      R terms[slots(Map::sums)];
-      map(x, p, activated(map, i, x, p), y, terms);
-      TORCHOPS_UNROLL
-      for (int n = 0; n < Map::outputs; ++n) outputs.at[n][i] = y[n];
-      TORCHOPS_UNROLL
-      for (int n = 0; n < Map::sums; ++n) sums.at[n][i] += terms[n];
-    });
-  };
-  const Columns<R*, Map::order + 1> derivatives(task.derivatives);
-  if constexpr (Map::order != kNoActivation) {
-    if constexpr (std::is_same_v<R, float>) {
-      if (rectifier) {
-        return apply([own = *rectifier](const Map& map, int64_t /*i*/, const R* x, const R* p) {
-          return own(map.argument(x, p));
-        });
-      }
+// Calls visit(map, i, inputs, parameters) for each element of a run.
+template <class T, class R, class Map, class Visit>
+TORCHOPS_INLINE void each_element(const Map& shared_map, const SweepTask<R>& task, int64_t count,
+                                  const Visit& shared_visit) {
+  const Map map = shared_map;
+  const Visit visit = shared_visit;
+  const Columns<const T*, Map::inputs> inputs(task.inputs);
+  const Columns<const R*, Map::parameters> parameters(task.parameters);
+  const int64_t length = Map::parameters > 0 ? task.piece_length : count;
+  for (int64_t start = 0, piece = 0; start < count; start += length, ++piece) {
+    const int64_t shift = Map::parameters > 0 ? task.parameter_starts[piece] - start : 0;
+    const int64_t end = lesser(start + length, count);
+    TORCHOPS_SIMD
+    for (int64_t i = start; i < end; ++i) {
+      R x[Map::inputs];
+      R p[slots(Map::parameters)];
+      inputs.read(i, x);
+      parameters.read(i + shift, p);
+      visit(map, i, x, p);
     }
-    each([derivatives](const Map& map, int64_t i, const R* x, const R* p) {
-      derivatives.at[0][i] = map.argument(x, p);
-    });
-    task.activate(shared_map.activation, Map::order, count);
   }
-  apply([derivatives](const Map& /*map*/, int64_t i, const R* /*x*/, const R* /*p*/) {
-    Activated<R> activated{};
-    derivatives.read(i, activated.derivatives);
-    return activated;
+}
+
+// Maps a run, with the activation that activated(map, i, inputs, parameters) gives.
+template <class T, class R, class Map, class Activate>
+TORCHOPS_INLINE void map_run(const Map& shared_map, const SweepTask<R>& task, int64_t count,
+                             const Activate& activated) {
+  each_element<T>(
+      shared_map, task, count,
+      [activated, outputs = Columns<T*, Map::outputs>(task.outputs),
+       sums = Columns<R*, Map::sums>(task.sums)](const Map& map, int64_t i, const R* x, const R* p)
+          __attribute__((always_inline)) {
+            R y[slots(Map::outputs)] = {};
+            R terms[slots(Map::sums)];
+            map(x, p, activated(map, i, x, p), y, terms);
+            TORCHOPS_UNROLL
+            for (int n = 0; n < Map::outputs; ++n) put(outputs.at[n][i], y[n]);
+            TORCHOPS_UNROLL
+            for (int n = 0; n < Map::sums; ++n) sums.at[n][i] += terms[n];
+          });
+}
+
+// Returns false, having done nothing, if no loop was compiled with this activation in it. A curve
+// gains only in wide vectors of float32: with conversions around it, the chain of dependent
+// instructions is too long for the processor to overlap.
+template <class T, class Map>
+bool try_inlined(const Map& map, const std::optional<Rectifier>& rectifier,
+                 const SweepTask<float>& task, int64_t count) {
+  const auto map_with = [&](const auto& function) __attribute__((always_inline)) {
+    map_run<T>(map, task, count,
+               [function](const Map& own, int64_t /*i*/, const float* x, const float* p)
+                   __attribute__((always_inline)) { return function(own.argument(x, p)); });
+  };
+  if (rectifier) {
+    vectorized([&](auto /*bytes*/) { map_with(*rectifier); });
+    return true;
+  }
+  if constexpr (Map::order < 2 && std::is_same_v<T, float>) {
+    const auto inline_curve = [&](const auto& curve) {
+      vectorized([&](auto bytes) {
+        if constexpr (decltype(bytes)::value > 16) {
+          map_with([curve](float x) __attribute__((always_inline)) {
+            return Activated<float>::of<Map::order>(curve, x);
+          });
+        }
+      });
+    };
+    return instruction_set() != InstructionSet::baseline &&
+           with_common_curve(map.activation, inline_curve);
+  }
+  return false;
+}
+
+// For any activation: one loop finds its arguments, a shared one activates them, and a third maps.
+template <class T, class R, class Map>
+void sweep_in_stages(const Map& shared_map, SweepTask<R>& task, int64_t count) {
+  const Columns<R*, Map::order + 1> derivatives(task.derivatives);
+  vectorized([&](auto /*bytes*/) {
+    each_element<T>(shared_map, task, count,
+                    [derivatives](const Map& map, int64_t i, const R* x, const R* p) {
+                      derivatives.at[0][i] = map.argument(x, p);
+                    });
   });
+  task.activate(shared_map.activation, Map::order, count);
+  vectorized([&](auto /*bytes*/) {
+    map_run<T>(shared_map, task, count,
+               [derivatives](const Map& /*map*/, int64_t i, const R* /*x*/, const R* /*p*/) {
+                 Activated<R> activated{};
+                 derivatives.read(i, activated.derivatives);
+                 return activated;
+               });
+  });
+}
+
+template <class T, class R, class Map>
+void sweep_run(const Map& map, const std::optional<Rectifier>& rectifier, SweepTask<R>& task,
+               int64_t count) {
+  if constexpr (Map::order == kNoActivation) {
+    vectorized([&](auto /*bytes*/) {
+      map_run<T>(map, task, count, [](const auto&... /*element*/) { return Activated<R>{}; });
+    });
+  } else {
+    if constexpr (std::is_same_v<R, float>) {
+      if (try_inlined<T>(map, rectifier, task, count)) return;
+    }
+    sweep_in_stages<T>(map, task, count);
+  }
 }
 
 template <class R, class Map>
@@ -205,7 +271,11 @@ void run(Cpu /*device*/, const MapSweep<Map>& job) {
             detail::prepare_parameters(job.map, task, count);
           };
           const typename SweepTask<R>::Loop loop = [&](int64_t count) {
-            detail::sweep_run(job.map, rectifier, task, count);
+            if constexpr (std::is_same_v<R, float>) {
+              if (tiling.in_bfloat16)
+                return detail::sweep_run<BFloat16>(job.map, rectifier, task, count);
+            }
+            detail::sweep_run<R>(job.map, rectifier, task, count);
           };
           for (int64_t i = begin; i < end; ++i) task.run(i, partials.get(), prepare, loop);
         });

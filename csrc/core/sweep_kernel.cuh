@@ -48,13 +48,10 @@ __device__ __forceinline__ void activate(Activation kind, const R (&x)[V],
     for (int v = 0; v < V; ++v) result[v] = Activated<R>::template of<Order>(function, x[v]);
   };
   if constexpr (std::is_same_v<R, float>) {
-    if (kind == Activation::mish) return with_activation(Activation::mish, all);
+    if (with_common_curve(kind, all)) return;
     if (kind == Activation::leaky) return with_activation(Activation::leaky, all);
     if (kind == Activation::linear) return with_activation(Activation::linear, all);
     if (kind == Activation::relu) return with_activation(Activation::relu, all);
-    if (kind == Activation::swish) return with_activation(Activation::swish, all);
-    if (kind == Activation::logistic) return with_activation(Activation::logistic, all);
-    if (kind == Activation::tanh) return with_activation(Activation::tanh, all);
   }
   TORCHOPS_UNROLL
   for (int v = 0; v < V; ++v) result[v] = activate_one<Order>(kind, x[v]);
