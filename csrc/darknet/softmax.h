@@ -5,6 +5,39 @@
 
 namespace torchops {
 
+// A function of each element of a row in memory, which is evaluated whenever it is read.
+template <class Function, class Source>
+struct Derived {
+  Function function;
+  Source source;
+
+  template <class Index>
+  TORCHOPS_INLINE auto operator[](Index i) const {
+    return function(source[i]);
+  }
+
+  template <class Index, class S, int V>
+  TORCHOPS_INLINE void load(Index i, S (&x)[V]) const {
+    source.load(i, x);
+    TORCHOPS_UNROLL
+    for (int v = 0; v < V; ++v) x[v] = function(x[v]);
+  }
+};
+
+template <class Function, class Source>
+TORCHOPS_INLINE Derived<Function, Source> derive(const Function& function, const Source& source) {
+  return {function, source};
+}
+
+// For a row in registers it is evaluated once.
+template <class Function, class S, int N>
+TORCHOPS_INLINE Pack<S, N> derive(const Function& function, const Pack<S, N>& source) {
+  Pack<S, N> result;
+  TORCHOPS_UNROLL
+  for (int n = 0; n < N; ++n) result.at[n] = function(source.at[n]);
+  return result;
+}
+
 // A row program for one segment. Inputs: x, grad_y. Outputs: y, grad_x.
 struct Softmax {
   using Inputs = Parts<1, 1>;
@@ -44,30 +77,26 @@ struct Softmax {
     using S = typename AnyRow::S;
     const auto& x = row.inputs[0];
     const PartOf<S> largest = row.largest(team, x);
-    const S total =
-        row.sum(team, row.width, [&](const S& value) { return exp(logit(value, largest)); }, x);
+    const auto weights = derive([&](const S& value) { return exp(logit(value, largest)); }, x);
+    const S total = row.sum(team, row.width, [](const S& weight) { return weight; }, weights);
     const S inverse = reciprocal(total);
-    const auto probability = [&](const S& value) { return exp(logit(value, largest)) * inverse; };
     if constexpr (AnyRow::pass != 0) {
       const S pulled = row.sum(
           team, row.width,
-          [&](const S& value, const S& grad) { return pull<Logarithm>(probability(value), grad); },
-          x, row.inputs[1]);
+          [&](const S& weight, const S& grad) { return pull<Logarithm>(weight * inverse, grad); },
+          weights, row.inputs[1]);
       row.map(
           team, 1,
-          [&](const S& value, const S& grad) {
-            return gradient<Logarithm>(probability(value), grad, pulled);
+          [&](const S& weight, const S& grad) {
+            return gradient<Logarithm>(weight * inverse, grad, pulled);
           },
-          x, row.inputs[1]);
+          weights, row.inputs[1]);
     }
-    if constexpr (AnyRow::pass != 1) {
-      const S offset = Logarithm ? log(total) : S{};
-      row.map(
-          team, 0,
-          [&](const S& value) {
-            return Logarithm ? logit(value, largest) - offset : probability(value);
-          },
-          x);
+    if constexpr (AnyRow::pass != 1 && Logarithm) {
+      const S offset = log(total);
+      row.map(team, 0, [&](const S& value) { return logit(value, largest) - offset; }, x);
+    } else if constexpr (AnyRow::pass != 1) {
+      row.map(team, 0, [&](const S& weight) { return weight * inverse; }, weights);
     }
   }
 };

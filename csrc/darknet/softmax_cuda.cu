@@ -8,51 +8,53 @@ TORCHOPS_ROW_PROGRAM(const Gpu&, Softmax);
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kHeld = 12;
+constexpr int kUsualShare = 12, kLargestShare = 32;  // elements of one thread
 
-// A thread's share of one softmax: the elements `first`, `first + step` and so on, read once into
-// registers. The compiler then finds each exponential once for all the formula's passes.
-template <int Pass, class T>
+// A thread's share of one softmax: every `sharers`-th element, read once into registers. A share is
+// at least half full, and the rest holds −inf, which adds nothing to any sum.
+template <int Pass, class T, int Held>
 struct HeldRow {
   using Whole = Row<Pass, T, T, 1, false>;
   using S = typename Whole::S;
   static constexpr int pass = Pass;
 
-  int width, first, step;
-  Pack<S, kHeld> inputs[2];
+  int width, step;
+  Pack<S, Held> inputs[2];
   T* outputs[2];
 
-  // Elements of `whole` lie `stride` apart. Past its end, a share repeats the last one.
-  __device__ __forceinline__ HeldRow(const Whole& whole, int stride, int rank, int sharers)
-      : width(whole.width * stride),
-        first(rank * stride),
-        step(sharers * stride),
-        outputs{whole.outputs[0], whole.outputs[1]} {
+  // Elements of `whole` lie `stride` apart, and every share has at least `least` of them.
+  __device__ __forceinline__ HeldRow(const Whole& whole, int stride, int rank, int sharers,
+                                     int least)
+      : width(least + (least * sharers + rank < whole.width)), step(sharers * stride) {
+    const auto x = whole.inputs[0] + rank * stride;
+    const auto grad = whole.inputs[1] + rank * stride;
     TORCHOPS_UNROLL
-    for (int n = 0; n < kHeld; ++n) {
-      const int at = min(first + n * step, width - stride);
-      inputs[0].at[n] = whole.inputs[0][at];
-      if (Pass != 0) inputs[1].at[n] = whole.inputs[1][at];
+    for (int n = 0; n < Held; ++n) {
+      inputs[0].at[n] = holds(n) ? x[n * step] : make_scalar<S>(-infinity<float>());
+      if (Pass != 0) inputs[1].at[n] = holds(n) ? grad[n * step] : S{};
     }
+    TORCHOPS_UNROLL
+    for (int n = 0; n < 2; ++n)
+      outputs[n] = whole.outputs[n] == nullptr ? nullptr : whole.outputs[n] + rank * stride;
   }
 
-  __device__ __forceinline__ bool holds(int n) const { return first + n * step < width; }
+  __device__ __forceinline__ bool holds(int n) const { return n < Held / 2 || n < width; }
 
   template <class Team, class Term, class... Sources>
   __device__ __forceinline__ S sum(const Team& team, int /*count*/, const Term& term,
                                    const Sources&... sources) const {
     S total[1] = {};
     TORCHOPS_UNROLL
-    for (int n = 0; n < kHeld; ++n) total[0] += select_or(holds(n), term(sources.at[n]...), 0);
+    for (int n = 0; n < Held; ++n) total[0] += term(sources.at[n]...);
     team.combine(total, [](const S& a, const S& b) { return a + b; });
     return total[0];
   }
 
   template <class Team>
-  __device__ __forceinline__ float largest(const Team& team, const Pack<S, kHeld>& source) const {
+  __device__ __forceinline__ float largest(const Team& team, const Pack<S, Held>& source) const {
     float best[1] = {-infinity<float>()};
     TORCHOPS_UNROLL
-    for (int n = 0; n < kHeld; ++n) best[0] = fmax(best[0], primal(source.at[n]));
+    for (int n = 0; n < Held; ++n) best[0] = fmax(best[0], primal(source.at[n]));
     team.combine(best, [](float a, float b) { return fmax(a, b); });
     return best[0];
   }
@@ -62,9 +64,9 @@ struct HeldRow {
                                       const Sources&... sources) const {
     if (outputs[output] == nullptr) return;
     TORCHOPS_UNROLL
-    for (int n = 0; n < kHeld; ++n) {
+    for (int n = 0; n < Held; ++n) {
       const T result = narrow<T>(leading(value(sources.at[n]...)));
-      if (holds(n)) outputs[output][first + n * step] = result;
+      if (holds(n)) outputs[output][n * step] = result;
     }
   }
 };
@@ -105,12 +107,14 @@ struct ColumnTeam {
     parts[threadIdx.y * blockDim.x] = value[0];
     __syncthreads();
     value[0] = parts[0];
+#pragma unroll 1
+
     for (int y = 1; y < blockDim.y; ++y) value[0] = operation(value[0], parts[y * blockDim.x]);
     __syncthreads();
   }
 };
 
-template <int Pass, class T, class Index, bool Held>
+template <int Pass, class T, class Index>
 __global__ void __launch_bounds__(2 * kThreads)
     softmax_columns_kernel(const __grid_constant__ SegmentedSoftmax args, DivisorOf<Index> by_inner,
                            DivisorOf<Index> by_segments) {
@@ -124,16 +128,29 @@ __global__ void __launch_bounds__(2 * kThreads)
   auto row = args.segment_at<Pass, T>((int64_t{outer} * args.length + begin) * args.inner + column,
                                       args.end(segment) - begin);
   if (global_thread() >= count) row.outputs[0] = row.outputs[1] = nullptr;
-  const ColumnTeam team{static_cast<int>(args.inner)};
-  if constexpr (Held) {
-    args.formula(team, HeldRow<Pass, T>(row, team.stride, threadIdx.y, blockDim.y));
-  } else {
-    args.formula(team, row);
-  }
+  args.formula(ColumnTeam{static_cast<int>(args.inner)}, row);
+}
+
+template <int Pass, int Held>
+constexpr int kMostHolders = Pass == 0 && Held <= kUsualShare ? 4 * kThreads : 2 * kThreads;
+
+template <int Pass, class T, int Held>
+__global__ void __launch_bounds__((kMostHolders<Pass, Held>), Pass == 0 ? 2 : 1)
+    softmax_held_columns_kernel(const __grid_constant__ SegmentedSoftmax args, Divisor by_inner,
+                                int count, int least) {
+  const int own = blockIdx.x * blockDim.x + threadIdx.x;
+  const int inner = by_inner.divisor;
+  int outer = min(own, count - 1);
+  const int column = by_inner.split(outer);
+  // Threads past the end write what the last column's do.
+  const auto row =
+      args.segment_at<Pass, T>(int64_t{outer} * (args.length * inner) + column, args.length);
+  args.formula.evaluate<false>(ColumnTeam{inner},
+                               HeldRow<Pass, T, Held>(row, inner, threadIdx.y, blockDim.y, least));
 }
 
 // For short rows that are not whole packs: a block moves a run of them in and out in one piece.
-template <int Pass, class T>
+template <int Pass, class T, int Held>
 __global__ void __launch_bounds__(kThreads)
     softmax_short_rows_kernel(const __grid_constant__ SegmentedSoftmax args, int team_bits,
                               int block_rows, int span) {
@@ -149,10 +166,9 @@ __global__ void __launch_bounds__(kThreads)
   // A buffer has whole rounds of rows, so those past the end of the tensor do no harm.
   for (int base = 0; base < rows; base += kThreads >> team_bits) {
     const int row = base + (threadIdx.x >> team_bits);
-    const HeldRow<Pass, T> held(staged.segment_at<Pass, T>(row * args.length, args.length), 1,
-                                team.rank, team.size);
-    __syncwarp();
-    args.formula(team, held);
+    const HeldRow<Pass, T, Held> held(staged.segment_at<Pass, T>(row * args.length, args.length), 1,
+                                      team.rank, team.size, args.length >> team_bits);
+    args.formula.evaluate<false>(team, held);
   }
   __syncthreads();
   if (args.y != nullptr) store_span<kThreads>(shared_memory(), args.y, first, bytes);
@@ -160,48 +176,87 @@ __global__ void __launch_bounds__(kThreads)
     store_span<kThreads>(shared_memory() + span, args.grad_x, first, bytes);
 }
 
-template <int Pass, class T>
+template <int Pass, class T, int Held>
 void launch_short_rows(const Gpu& gpu, const SegmentedSoftmax& args) {
-  const int team = power_of_two_for(ceil_div(args.length, kHeld));
+  constexpr int kThreadBytes = 96;
+  const int team = power_of_two_for(ceil_div(args.length, Held));
   const bool large = args.outer * team > int64_t{kThreads} * 16 * gpu.multiprocessors;
-  const int block_rows = kThreads / team * (large ? 4 / (sizeof(T) / 2) : 1);
+  const int block_rows = kThreads / team * (large ? kThreadBytes / (Held * sizeof(T)) : 1);
   const auto span = static_cast<int>(span_bytes(block_rows * args.length * sizeof(T)));
-  launch(gpu, softmax_short_rows_kernel<Pass, T>,
+  launch(gpu, softmax_short_rows_kernel<Pass, T, Held>,
          {ceil_div(args.outer, block_rows), kThreads, static_cast<size_t>((Pass + 1) * span)}, args,
          __builtin_ctz(team), block_rows, span);
+}
+
+template <class T>
+Grid column_grid(int64_t count, int across, int sharers) {
+  return {ceil_div(count, across), dim3(across, sharers),
+          sizeof(Dual<RealOf<T>>) * across * sharers};
+}
+
+template <int Pass, class T, int Held>
+void launch_held_columns(const Gpu& gpu, const SegmentedSoftmax& args) {
+  const int sharers = ceil_div(args.length, Held);
+  const auto count = static_cast<int>(args.outer * args.inner);
+  // A sector that two blocks share is often written to memory twice, so rows that cut sectors take
+  // wider blocks, the more so where writing is most of the work.
+  constexpr int kSectorBytes = 32;
+  const int widening =
+      args.inner * sizeof(T) % kSectorBytes == 0 ? 1 : sizeof(T) / (Pass == 0 ? 1 : 2);
+  const int threads = std::min(widening * kThreads, kMostHolders<Pass, Held>);
+  const int across = sharers * kWarp > kMostHolders<Pass, Held>
+                         ? kWarp / 2
+                         : std::max(threads / sharers / kWarp, 1) * kWarp;
+  launch(gpu, softmax_held_columns_kernel<Pass, T, Held>, column_grid<T>(count, across, sharers),
+         args, Divisor(args.inner), count, args.length / sharers);
+}
+
+// Returns false, having done nothing, if the softmaxes do not suit shares of `Held` elements.
+template <int Pass, class T, int Held>
+bool try_held(const Gpu& gpu, const SegmentedSoftmax& args) {
+  if (args.length <= Held / 2 || args.length > (Held < kUsualShare ? Held : Held * kWarp))
+    return false;
+  if (args.inner == 1) {
+    if (Held > kUsualShare || args.length % kPackSize<T> == 0) return false;
+    launch_short_rows<Pass, T, std::min(Held, kUsualShare)>(gpu, args);
+  } else {
+    if (std::max<int64_t>(args.outer, 2 * args.length) * args.inner > INT_MAX / 2) return false;
+    launch_held_columns<Pass, T, Held>(gpu, args);
+  }
+  return true;
 }
 
 template <int Pass, class T>
 void launch_columns(const Gpu& gpu, const SegmentedSoftmax& args) {
   constexpr int kMostSharers = 16;
   const int64_t count = args.outer * args.segments * args.inner;
-  const bool held = sizeof(T) < 8 && args.bounds == nullptr && args.length > kHeld / 2 &&
-                    args.length <= kHeld * kMostSharers && count <= INT_MAX &&
-                    args.inner <= INT_MAX / (kHeld * kMostSharers);
   // Few elements to a thread keep what it reads again in the first-level cache.
   const int sharers =
-      args.bounds != nullptr ? 1 : std::min(ceil_div(args.length, kHeld), kMostSharers);
-  const dim3 threads(round_up(kThreads / sharers, kWarp), sharers);
-  const Grid grid{ceil_div(count, threads.x), threads,
-                  sizeof(Dual<RealOf<T>>) * threads.x * sharers};
-  const auto go = [&](auto index, auto holding) {
+      args.bounds != nullptr ? 1 : std::min(ceil_div(args.length, kUsualShare), kMostSharers);
+  const auto go = [&](auto index) {
     using By = DivisorOf<decltype(index)>;
-    launch(gpu, softmax_columns_kernel<Pass, T, decltype(index), holding>, grid, args,
+    launch(gpu, softmax_columns_kernel<Pass, T, decltype(index)>,
+           column_grid<T>(count, round_up(kThreads / sharers, kWarp), sharers), args,
            By(args.inner), By(args.segments));
   };
-  if (held) return go(int{}, std::bool_constant<(sizeof(T) < 8)>{});
-  count <= INT_MAX ? go(int{}, std::false_type{}) : go(int64_t{}, std::false_type{});
+  count <= INT_MAX ? go(int{}) : go(int64_t{});
 }
 
 template <int Pass, class T>
 void run_pass(const Gpu& gpu, const SegmentedSoftmax& args) {
-  if (args.inner > 1) return launch_columns<Pass, T>(gpu, args);
-  if (args.bounds != nullptr) return run_tree_rows(gpu, args);
   if constexpr (sizeof(T) < 8) {
-    if (args.length > kHeld / 2 && args.length <= kHeld * kWarp && args.length % kPackSize<T> != 0)
-      return launch_short_rows<Pass, T>(gpu, args);
+    if (args.bounds == nullptr && !args.formula.logarithm) {
+      if (try_held<Pass, T, kUsualShare / 4>(gpu, args) ||
+          try_held<Pass, T, kUsualShare / 2>(gpu, args) ||
+          try_held<Pass, T, kUsualShare>(gpu, args))
+        return;
+      if constexpr (Pass < 2) {
+        if (try_held<Pass, T, kLargestShare>(gpu, args)) return;
+      }
+    }
   }
-  run(gpu, args.as_rows<Pass>());
+  if (args.inner > 1) return launch_columns<Pass, T>(gpu, args);
+  args.bounds != nullptr ? run_tree_rows(gpu, args) : run(gpu, args.as_rows<Pass>());
 }
 
 }  // namespace
