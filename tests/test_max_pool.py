@@ -118,7 +118,19 @@ def large_planes():
         yield case((1, 2, 9, 28, width // 2), window, "planar", "first", dtype)
 
 
-@pytest.mark.parametrize(FIELDS, [*common_windows(), *pyramid_windows(), *large_planes()])
+def many_small_planes():
+    rng = random.Random(3)
+    shapes = [(3, 13, 7, 6), (1, 32, 14, 14), (2, 19, 4, 5, 4), (5, 9, 8)]
+    windows = [(2, 2, 0), (3, 1, 1), (4, 3, 1, 1, True), (2, 1, 1, 2), (1, 2, 0)]
+    for shape, window in itertools.product(shapes, windows):
+        yield case(shape, window, "planar", rng.choice(TIES), rng.choice(DTYPES))
+    for window in ((1, 3), (2, 2)), ((1, 2), (3, 1)), ((1, 1), (1, 1)):
+        yield case((2, 3, 11, 40), window, "planar", "first", rng.choice(DTYPES))
+
+
+@pytest.mark.parametrize(
+    FIELDS, [*common_windows(), *pyramid_windows(), *large_planes(), *many_small_planes()]
+)
 def test_shapes(device, shape, window, layout, ties, dtype):
     check(device, shape, window, layout, ties, dtype)
 

@@ -5,6 +5,7 @@
 #include "core/cpu.h"
 #include "core/math.h"
 #include "pooling/pixels_cpu.h"
+#include "pooling/planes_cpu.h"
 
 namespace torchops {
 namespace {
@@ -106,17 +107,20 @@ class TileReducer {
     const int64_t first_line = std::max<int64_t>(height.start(top), 0);
     const int64_t lines =
         std::min(height.start(top + rows - 1) + height.extent(), height.input) - first_line;
+    const bool one_line = depth.kernel * height.kernel == 1;
     for (int tap = depth.first_tap(z); tap < depth.end_tap(z); ++tap) {
       const int64_t slice = outer * depth.input + depth.start(z) + int64_t{tap} * depth.dilation;
       load(slice * height.input + first_line, lines, left);
       reduce_rows(lines, columns);
-      for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t row = 0; row < rows && !one_line; ++row) {
         reduce_columns(top + row, first_line, tap, tap > depth.first_tap(z), columns,
                        best_ + row * best_pitch_);
       }
     }
-    for (int64_t row = 0; row < rows; ++row)
-      write(outer, z, top + row, left, columns, best_ + row * best_pitch_);
+    for (int64_t row = 0; row < rows; ++row) {
+      write(outer, z, top + row, left, columns,
+            one_line ? lines_ + row * height.stride * pitch_ : best_ + row * best_pitch_);
+    }
   }
 
  private:
@@ -233,7 +237,7 @@ class TileReducer {
 }  // namespace
 
 void run(Cpu /*device*/, const PoolForward& args) {
-  if (try_pixels(args)) return;
+  if (try_pixels(args) || try_small_planes(args)) return;
   const TileShape shape(args);
   const int64_t down = ceil_div(args.height.output, shape.rows);
   const int64_t across = ceil_div(args.width.output, shape.columns);

@@ -79,11 +79,10 @@ void with_offset_type(const Pool& pool, const Body& body) {
   return pool.cells() <= kMostByteCells ? body(uint8_t{}) : body(int32_t{});
 }
 
-// Calls visit(position in the input plane) for each cell that ties="all" selects for one output.
-// `input` is that plane, from the output's channel on.
-template <class Shape, class T, class Index, class Visit>
-TORCHOPS_INLINE void for_each_tie(const Shape& pool, const T* input, Index z, Index y, Index x,
-                                  RealOf<T> maximum, int offset, const Visit& visit) {
+// Calls visit(position in the input plane, offset) for each of a window's cells that lies inside.
+template <class Shape, class Index, class Visit>
+TORCHOPS_INLINE void for_each_tap(const Shape& pool, Index z, Index y, Index x,
+                                  const Visit& visit) {
   const auto& depth = pool.depth;
   const auto& height = pool.height;
   const auto& width = pool.width;
@@ -94,13 +93,22 @@ TORCHOPS_INLINE void for_each_tie(const Shape& pool, const T* input, Index z, In
       const Index row = (depth.start(z) + i * depth.dilation) * height.input + height.start(y) +
                         j * height.dilation;
       Index at = (row * width.input + width.start(x) + first[2] * width.dilation) * pool.inner;
-      const int chosen = offset - (i * height.kernel + j) * width.kernel;
+      const int before = (i * height.kernel + j) * width.kernel;
       TORCHOPS_ROLLED
-      for (int k = first[2]; k < end[2]; ++k, at += width.dilation * pool.inner) {
-        if (widen(input[at]) == maximum || k == chosen) visit(at);
-      }
+      for (int k = first[2]; k < end[2]; ++k, at += width.dilation * pool.inner)
+        visit(at, before + k);
     }
   }
+}
+
+// Calls visit(position in the input plane) for each cell that ties="all" selects for one output.
+// `input` is that plane, from the output's channel on.
+template <class Shape, class T, class Index, class Visit>
+TORCHOPS_INLINE void for_each_tie(const Shape& pool, const T* input, Index z, Index y, Index x,
+                                  RealOf<T> maximum, int offset, const Visit& visit) {
+  for_each_tap(pool, z, y, x, [&](Index at, int tap) {
+    if (widen(input[at]) == maximum || tap == offset) visit(at);
+  });
 }
 
 // PyTorch's rule, for a cell that comes after the best so far: the first maximum, or the last NaN.

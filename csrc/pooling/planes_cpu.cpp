@@ -1,0 +1,102 @@
+// Vectors run across planes: each lane takes the same window of another plane.
+#include "pooling/planes_cpu.h"
+
+#include <utility>
+
+#include "core/cpu.h"
+#include "core/transpose.h"
+
+namespace torchops {
+namespace {
+
+constexpr int kLanes = 16;
+
+// The maxima of one window in each lane. `cells` holds the planes side by side.
+template <class R>
+struct WindowMaxima {
+  using Cell = typename Simd<R, 16>::Lane;
+  R values[kLanes];
+  Cell offsets[kLanes];
+
+  TORCHOPS_INLINE WindowMaxima(const Pool& pool, const R* cells, int64_t z, int64_t y, int64_t x) {
+    bool first = true;
+    for_each_tap(pool, z, y, x, [&](int64_t at, int tap) {
+      const R* later = cells + at * kLanes;
+      if (std::exchange(first, false)) {
+        std::copy_n(later, kLanes, values);
+        std::fill_n(offsets, kLanes, tap);
+        return;
+      }
+      TORCHOPS_SIMD
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const bool taken = replaces(later[lane], values[lane]);
+        values[lane] = taken ? later[lane] : values[lane];
+        offsets[lane] = taken ? tap : offsets[lane];
+      }
+    });
+  }
+};
+
+template <class R>
+void reduce_planes(const PoolForward& args, int64_t begin, int64_t end) {
+  const int64_t inputs = args.input_plane();
+  const int64_t outputs = args.output_plane();
+  Staging<R> source, target;
+  std::vector<R> cells(inputs * kLanes);
+  for (int64_t plane = begin; plane < end; plane += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, end - plane);
+    const R* planes = source.read(args.input, args.dtype, plane * inputs, lanes * inputs);
+    R* maxima = target.target(args.output, args.dtype, plane * outputs, lanes * outputs);
+    if (lanes == kLanes) {
+      run(Cpu{}, Transpose{sizeof(R), 1, kLanes, inputs, planes, cells.data()});
+    } else {
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        for (int64_t i = 0; i < inputs; ++i) cells[i * kLanes + lane] = planes[lane * inputs + i];
+      }
+    }
+    vectorized([&](auto /*bytes*/) {
+      const Pool pool = args;
+      auto* offsets = static_cast<uint8_t*>(args.offsets);
+      for (int64_t z = 0, window = 0; z < pool.depth.output; ++z) {
+        for (int64_t y = 0; y < pool.height.output; ++y) {
+          for (int64_t x = 0; x < pool.width.output; ++x, ++window) {
+            const WindowMaxima<R> best(pool, cells.data(), z, y, x);
+            for (int64_t lane = 0; lane < lanes; ++lane) {
+              maxima[lane * outputs + window] = best.values[lane];
+              if (offsets != nullptr)
+                offsets[(plane + lane) * outputs + window] =
+                    static_cast<uint8_t>(best.offsets[lane]);
+            }
+          }
+        }
+      }
+    });
+    target.commit(args.output, args.dtype, plane * outputs, lanes * outputs);
+  }
+}
+
+}  // namespace
+
+bool try_small_planes(PoolForward args) {
+  // Rows that windows do not cross are planes too.
+  if (args.depth.input * args.depth.kernel * args.height.kernel * args.height.stride == 1) {
+    args.outer *= args.height.input;
+    args.height = {};
+  }
+  constexpr int64_t kWidestRow = 8;
+  constexpr int64_t kLargestPlane = 4096;
+  constexpr int kLargestWindow = 36;  // beyond it, rows and then columns take fewer comparisons
+  if (args.inner > 1 || args.width.output > kWidestRow || args.input_plane() > kLargestPlane ||
+      args.cells() > kMostByteCells || args.height.kernel * args.width.kernel > kLargestWindow ||
+      args.outer * args.width.kernel < kLanes)
+    return false;
+  with_real(args.dtype, [&](auto real) {
+    parallel_ranges(
+        ceil_div(args.outer, kLanes), kLanes * args.input_plane(), [&](int64_t begin, int64_t end) {
+          reduce_planes<decltype(real)>(args, begin * kLanes, std::min(end * kLanes, args.outer));
+        });
+  });
+  return true;
+}
+
+}  // namespace torchops
