@@ -5,7 +5,7 @@ import torch
 from formulas import gauss_newton as formulas
 from support.accuracy import assert_matches_formula, assert_values
 from support.process import run_in_own_process
-from support.tensors import DTYPES, case, normal, place
+from support.tensors import DTYPES, case, normal, padded_rows, place, strided, transposed
 
 import torchops
 
@@ -29,6 +29,18 @@ def test_shapes(device, batch, channels, taps, index_dtype, dtype):
         "weight": normal(*batch, count, taps),
     }
     assert_matches_formula(torchops.warp, formulas.warp, place(arguments, device, dtype))
+
+
+@pytest.mark.parametrize("layout", [padded_rows, strided, transposed])
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("count", [2, 50])
+def test_an_input_with_gaps(device, layout, batch, count):
+    arguments = {
+        "input": layout(normal(*batch, 40, 19).to(device, torch.float32)),
+        "index": torch.randint(40, (*batch, count, 4), device=device),
+        "weight": normal(*batch, count, 4).to(device, torch.float32),
+    }
+    assert_matches_formula(torchops.warp, formulas.warp, arguments)
 
 
 @pytest.mark.parametrize(("count", "taps", "channels"), [(0, 4, 3), (5, 0, 3), (5, 4, 0)])

@@ -48,7 +48,8 @@ bool is_empty(const Operands& operands) {
   return operands.index.numel() == 0 || operands.input.numel() == 0;
 }
 
-Warp describe(Inputs& inputs, const Operands& operands, const Operands* tangents) {
+Warp describe(Inputs& inputs, const Operands& operands, const Operands* tangents,
+              bool in_place = false) {
   const auto& [input, index, weight] = operands;
   const Operands& along = tangents != nullptr ? *tangents : Operands{};
   return {dtype_of(input),
@@ -60,7 +61,7 @@ Warp describe(Inputs& inputs, const Operands& operands, const Operands* tangents
           input.size(-1),
           index.size(-2),
           index.size(-1),
-          inputs.aligned(input, along.input),
+          in_place ? Input{inputs.as_is(input)} : inputs.aligned(input, along.input),
           inputs.dense(index),
           inputs.aligned(weight, along.weight)};
 }
@@ -71,7 +72,18 @@ Tensor forward_pass(const Operands& operands, const Operands* tangents = nullptr
   if (output.is_meta()) return output;
   if (is_empty(operands)) return output.zero_();
   Inputs inputs;
-  run_on_device_of(output, WarpForward{describe(inputs, operands, tangents), target_of(output)});
+  const Tensor& input = operands.input;
+  const int64_t channels = input.size(-1);
+  // A copy pays only if it makes the channels adjacent, and most rows are read.
+  const bool in_place =
+      input.is_cpu() && tangents == nullptr &&
+      (input.stride(-1) == 1 || operands.index.numel() < input.numel() / channels);
+  WarpForward job{describe(inputs, operands, tangents, in_place),
+                  target_of(output),
+                  {input.size(-2) * channels, channels, 1}};
+  if (in_place)
+    std::copy(input.strides().rbegin(), input.strides().rend(), std::rbegin(job.input_strides));
+  run_on_device_of(output, job);
   return output;
 }
 

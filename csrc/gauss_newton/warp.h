@@ -24,7 +24,8 @@ struct Warp {
 };
 
 struct WarpForward : Warp {
-  void* output;  // [B, N, C]
+  void* output;              // [B, N, C]
+  int64_t input_strides[3];  // on the CPU, an input without a tangent need not be dense
 };
 
 struct WarpBackward : Warp {

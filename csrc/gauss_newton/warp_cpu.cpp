@@ -30,7 +30,7 @@ template <class S, class T, class Taps>
 TORCHOPS_INLINE void blend(const WarpForward& args, int64_t begin, int64_t end, Taps taps,
                            const Staged<S>& weights) {
   const int64_t channels = args.channels;
-  const auto input = Reader<S, T>(args.input) + begin / args.points * args.rows * channels;
+  const auto input = Reader<S, T>(args.input) + begin / args.points * args.input_strides[0];
   auto starts = [&] {
     if constexpr (std::is_integral_v<Taps>) {
       return std::vector<int64_t>(taps);
@@ -39,20 +39,24 @@ TORCHOPS_INLINE void blend(const WarpForward& args, int64_t begin, int64_t end, 
     }
   }();
   for (int64_t point = begin; point < end; ++point) {
-    for (int64_t t = 0; t < taps; ++t) starts[t] = args.index_at(point * taps + t) * channels;
+    for (int64_t t = 0; t < taps; ++t)
+      starts[t] = args.index_at(point * taps + t) * args.input_strides[1];
     const Staged<S> own = weights + (point - begin) * taps;
     T* output = static_cast<T*>(args.output) + point * channels;
-    const auto channel = [&](int64_t c) {
+    const auto channel = [&](int64_t c, int64_t step) {
       PartOf<S> sum = 0;
-      for (int64_t t = 0; t < taps; ++t) sum += leading(own[t] * input[starts[t] + c]);
+      for (int64_t t = 0; t < taps; ++t) sum += leading(own[t] * input[starts[t] + c * step]);
       put(output[c], sum);
     };
     if (channels == 1) {
-      channel(0);
-      continue;
+      channel(0, 1);
+    } else if (kIsDual<S> || args.input_strides[2] == 1) {
+      TORCHOPS_SIMD
+      for (int64_t c = 0; c < channels; ++c) channel(c, 1);
+    } else {
+      TORCHOPS_SIMD
+      for (int64_t c = 0; c < channels; ++c) channel(c, args.input_strides[2]);
     }
-    TORCHOPS_SIMD
-    for (int64_t c = 0; c < channels; ++c) channel(c);
   }
 }
 
