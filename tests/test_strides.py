@@ -7,7 +7,7 @@ import pytest
 import torch
 from formulas import darknet as formulas
 from support.accuracy import assert_matches_formula
-from support.tensors import DTYPES, padded_rows, strided, transposed
+from support.tensors import DTYPES, every_dtype, padded_rows, strided, transposed
 
 import torchops
 
@@ -72,6 +72,26 @@ def test_images_with_gaps_in_several_dimensions(device, name, seed):
     arguments = {key: cropped(sizes) for key, sizes in shapes.items()}
     functions = getattr(torchops, name), getattr(formulas, name)
     assert_matches_formula(*functions, arguments, probe=viewed_probe)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [*zip([torch.clone, padded_rows, strided, torch.clone], DTYPES, strict=True)],
+)
+@pytest.mark.parametrize("shape", [(3, 5, 21, 901), (11, 151, 13, 13)])
+def test_many_planes_that_are_not_whole_packs(device, shape, layout, dtype):
+    x, gate = (torch.randn(sizes, device=device).to(dtype) for sizes in (shape, (*shape[:2], 1, 1)))
+    arguments = {"x": layout(x), "gate": layout(gate), "activation": "swish"}
+    assert_matches_formula(torchops.scale_channels, formulas.scale_channels, arguments)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [1, 3, 7, 8, 15, 16, 24, 70, 130])
+def test_rows_with_gaps_beside_dense_and_absent_ones(device, dtype, width):
+    a, s = torch.randn(2, 90, width, device=device).to(dtype)
+    arguments = {"a": padded_rows(a), "b": None, "s": s}
+    assert_matches_formula(torchops.weighted_sum, formulas.weighted_sum, arguments)
 
 
 @pytest.mark.parametrize("layout", [padded_rows, strided, transposed])

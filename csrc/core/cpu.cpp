@@ -34,6 +34,25 @@ __attribute__((target("avx,f16c"))) int64_t convert_f16c(const float* source, Ha
   }
   return count / 8 * 8;
 }
+
+__attribute__((target("avx512f"))) int64_t convert_avx512(const Half* source, float* target,
+                                                          int64_t count) {
+  for (int64_t i = 0; i + 16 <= count; i += 16) {
+    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + i));
+    _mm512_storeu_ps(target + i, _mm512_maskz_cvtph_ps(0xffff, halves));
+  }
+  return count / 16 * 16;
+}
+
+__attribute__((target("avx512f"))) int64_t convert_avx512(const float* source, Half* target,
+                                                          int64_t count) {
+  for (int64_t i = 0; i + 16 <= count; i += 16) {
+    const __m256i halves =
+        _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(source + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(target + i), halves);
+  }
+  return count / 16 * 16;
+}
 #endif
 
 template <class From, class To>
@@ -46,11 +65,21 @@ void convert_run(const From* source, To* target, int64_t count) {
 #ifdef __x86_64__
   if constexpr (std::is_same_v<void(From, To), void(Half, float)> ||
                 std::is_same_v<void(From, To), void(float, Half)>) {
-    if (instruction_set() != InstructionSet::baseline) done = convert_f16c(source, target, count);
+    const InstructionSet set = instruction_set();
+    if (set == InstructionSet::avx512) done = convert_avx512(source, target, count);
+    if (set != InstructionSet::baseline)
+      done += convert_f16c(source + done, target + done, count - done);
   }
 #endif
   convert_each(source + done, target + done, count - done);
 }
+
+template <class From, class To>
+TORCHOPS_INLINE void assign(To& target, const From& source) {
+  put(target, widen(source));
+}
+
+TORCHOPS_INLINE void assign(Half& target, const Half& source) { target.bits = source.bits; }
 
 // A row's last piece overlaps the one before it, so that every piece is a whole vector.
 template <class From, class To>
@@ -62,13 +91,13 @@ void convert_rows(const From* source, int64_t source_stride, To* target, int64_t
                        [&](auto bound) {
                          vectorized([=](auto /*bytes*/) {
                            constexpr int kPiece = decltype(bound)::value;
-                           for (int64_t start = 0; start < width; start += kPiece) {
-                             const int64_t first = lesser<int64_t>(start, width - kPiece);
-                             for (int64_t row = 0; row < rows; ++row) {
+                           for (int64_t row = 0; row < rows; ++row) {
+                             for (int64_t start = 0; start < width; start += kPiece) {
+                               const int64_t first = lesser<int64_t>(start, width - kPiece);
                                const From* from = source + row * source_stride + first;
                                To* to = target + row * target_stride + first;
                                TORCHOPS_SIMD
-                               for (int i = 0; i < kPiece; ++i) put(to[i], widen(from[i]));
+                               for (int i = 0; i < kPiece; ++i) assign(to[i], from[i]);
                              }
                            }
                          });
@@ -82,11 +111,45 @@ void gather_spaced(const SpacedRows& run, const From* source, To* target) {
       for (int64_t row = 0; row < run.rows; ++row) {
         TORCHOPS_SIMD
         for (int64_t i = 0; i < run.width; ++i)
-          target[row * run.width + i] = widen(source[row * run.stride + i * step]);
+          assign(target[row * run.width + i], source[row * run.stride + i * step]);
       }
     };
     run.step == 0 ? gather(Int<0>{}) : run.step == 2 ? gather(Int<2>{}) : gather(run.step);
   });
+}
+
+// Moves a whole vector for each row, whose excess the next rows overwrite. The last rows have
+// nothing after them, so this returns how many it did.
+template <class From, class To>
+int64_t gather_narrow_rows(const SpacedRows& run, const From* source, To* target) {
+  constexpr int kPiece = 64 / sizeof(RealOf<To>);
+  if (run.width >= kPiece || run.stride < run.width) return 0;
+  const int64_t rows = std::max<int64_t>(run.rows - ceil_div(kPiece - run.width, run.width), 0);
+  vectorized([=](auto /*bytes*/) {
+    for (int64_t row = 0; row < rows; ++row) {
+      TORCHOPS_SIMD
+      for (int i = 0; i < kPiece; ++i)
+        assign(target[row * run.width + i], source[row * run.stride + i]);
+    }
+  });
+  return rows;
+}
+
+template <class From, class To>
+void gather_rows(const SpacedRows& run, const From* source, To* target) {
+  // Only a dense run of float16 is converted in hardware.
+  constexpr int64_t kMostHalves = 2048;
+  if constexpr (std::is_same_v<void(From, To), void(Half, float)>) {
+    if (run.size() <= kMostHalves) {
+      Half dense[kMostHalves];
+      gather_rows(run, source, dense);
+      return convert_run(dense, target, run.size());
+    }
+  }
+  if (run.step != 1) return gather_spaced(run, source, target);
+  const int64_t done = gather_narrow_rows(run, source, target);
+  convert_rows(source + done * run.stride, run.stride, target + done * run.width, run.width,
+               run.rows - done, run.width);
 }
 
 template <class R>
@@ -113,9 +176,7 @@ template <class R>
 void SpacedRows::gather(const void* source, DType dtype, R* target) const {
   with_storage(dtype, [&](auto type) {
     if constexpr (std::is_same_v<RealOf<decltype(type)>, R>) {
-      const auto* data = static_cast<const decltype(type)*>(source);
-      step == 1 ? convert_rows(data, stride, target, width, rows, width)
-                : gather_spaced(*this, data, target);
+      gather_rows(*this, static_cast<const decltype(type)*>(source), target);
     }
   });
 }

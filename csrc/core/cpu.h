@@ -157,30 +157,34 @@ class Staging {
 
   __attribute__((noinline)) void commit(void* data, DType dtype, int64_t first, int64_t count) {
     if (data == nullptr || dtype == kDTypeOf<R>) return;
-    convert(buffer_.data(), advance(data, dtype, first), dtype, count);
+    convert(start_, advance(data, dtype, first), dtype, count);
   }
 
   // The same three for rows that lie apart.
   const R* read(const void* data, DType dtype, int64_t first, const SpacedRows& run) {
     if (data == nullptr || run.is_dense()) return read(data, dtype, first, run.size());
     run.gather(advance(data, dtype, first), dtype, reserve(run.size()));
-    return buffer_.data();
+    return start_;
   }
   R* target(void* data, DType dtype, int64_t first, const SpacedRows& run) {
     return target(run.is_dense() ? data : nullptr, dtype, first, run.size());
   }
   void commit(void* data, DType dtype, int64_t first, const SpacedRows& run) {
     if (data == nullptr || run.is_dense()) return commit(data, dtype, first, run.size());
-    run.scatter(buffer_.data(), advance(data, dtype, first), dtype);
+    run.scatter(start_, advance(data, dtype, first), dtype);
   }
 
  private:
+  // A vector that straddles two cache lines takes twice as long to store.
   R* reserve(int64_t count) {
-    if (static_cast<int64_t>(buffer_.size()) < count) buffer_.resize(count);
-    return buffer_.data();
+    constexpr int64_t kLine = 64 / sizeof(R);
+    if (static_cast<int64_t>(buffer_.size()) < count + kLine) buffer_.assign(count + kLine, 0);
+    start_ = buffer_.data() + (-reinterpret_cast<uintptr_t>(buffer_.data()) / sizeof(R)) % kLine;
+    return start_;
   }
 
   std::vector<R> buffer_;
+  R* start_ = nullptr;
 };
 
 template <class S>

@@ -4,7 +4,7 @@ namespace torchops {
 namespace {
 
 constexpr int64_t kLongestRun = 2048;
-constexpr int64_t kWidestGathered = 128;  // wider rows that lie apart are taken one at a time
+constexpr int64_t kWidestGathered = 128;  // wider rows that lie apart are not copied together
 constexpr int64_t kMostRuns = 256;        // of a task, which bounds the rounding error of its sums
 
 constexpr int kRepeated = 16;  // elements that `repeat_each` may write past its end
@@ -49,7 +49,7 @@ std::optional<detail::Rectifier> detail::Rectifier::of(Activation kind) {
   return rectifier;
 }
 
-CpuTiling CpuTiling::of(const Sweep& sweep, int operands) {
+CpuTiling CpuTiling::of(const Sweep& sweep, int operands, bool has_parameters) {
   constexpr int64_t kTasks = 32;
   // A run of every operand fits the first-level cache.
   const int64_t run = kLongestRun / (operands > 8 ? 4 : operands > 4 ? 2 : 1);
@@ -59,19 +59,29 @@ CpuTiling CpuTiling::of(const Sweep& sweep, int operands) {
   const auto whole = [&](const auto& operand) {
     return operand.data == nullptr || operand.pitch == columns;
   };
-  const bool dense = std::all_of(sweep.inputs, std::end(sweep.inputs), whole) &&
-                     std::all_of(sweep.outputs, std::end(sweep.outputs), whole);
-  const int64_t merged =
-      dense || columns <= kWidestGathered ? std::clamp<int64_t>(run / columns, 1, sweep.rows) : 1;
+  const bool dense_outputs = std::all_of(sweep.outputs, std::end(sweep.outputs), whole);
+  const bool dense = dense_outputs && std::all_of(sweep.inputs, std::end(sweep.inputs), whole);
+  const bool readable = sweep.dtype != DType::float16 &&
+                        std::all_of(sweep.spacings, std::end(sweep.spacings),
+                                    [](const Spacing& spacing) { return spacing.is_dense(); });
+  // A row's last elements that fill no half vector are mapped one at a time.
+  const int64_t bytes = columns * size_of(sweep.dtype);
+  const bool row_by_row =
+      !dense && dense_outputs && readable && !has_parameters && (bytes % 32 == 0 || bytes >= 256);
+  const int64_t merged = dense || row_by_row || columns <= kWidestGathered
+                             ? std::clamp<int64_t>(run / columns, 1, sweep.rows)
+                             : 1;
   const int64_t others = sweep.groups * ceil_div(columns, tile);
   const int64_t runs =
       std::max(ceil_div(sweep.rows / merged, ceil_div(kTasks, others)), kGrain / (merged * tile));
   const int64_t task_rows = std::min(std::min(runs, kMostRuns) * merged, sweep.rows);
-  const bool adjacent = std::all_of(sweep.spacings, std::end(sweep.spacings),
-                                    [](const Spacing& spacing) { return spacing.is_dense(); });
-  const bool in_place = adjacent && (dense || merged == 1) && sweep.dtype != DType::float16;
-  return {merged, task_rows, PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)), in_place,
-          in_place && sweep.dtype == DType::bfloat16};
+  const bool in_place = readable && (dense || row_by_row || merged == 1);
+  return {merged,
+          task_rows,
+          PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)),
+          in_place,
+          in_place && sweep.dtype == DType::bfloat16,
+          row_by_row && merged > 1};
 }
 
 template <class R>
@@ -96,7 +106,11 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Count
   take(sums, counts.sums);
   take(derivatives, 3);
   constexpr int64_t kPiece = kLongestRun / kMostPieces;
-  piece_length = sweep.inner >= 4 * kPiece && tiling.merged_rows == 1 ? kPiece : length_;
+  const bool shares = counts.parameters > 0 && sweep.inner >= 4 * kPiece && tiling.merged_rows == 1;
+  piece_length = shares ? kPiece : tiling.row_by_row ? sweep.columns() : length_;
+  for (int n = 0; n < counts.inputs && tiling.row_by_row; ++n) {
+    if (sweep.inputs[n].data != nullptr) gaps[n] = sweep.inputs[n].pitch - piece_length;
+  }
 }
 
 template <class R>

@@ -17,8 +17,9 @@ struct CpuTiling {
   // Loops read and write reals, which may be copies, or else bfloat16 where it lies. float16 is
   // always copied, since only a loop of its own converts it in hardware.
   bool in_place, in_bfloat16;
+  bool row_by_row;  // whether merged rows stay apart
 
-  static CpuTiling of(const Sweep& sweep, int operands);
+  static CpuTiling of(const Sweep& sweep, int operands, bool has_parameters);
 };
 
 // All of a task but the map's own loop, which is thus the only code compiled for each map.
@@ -45,11 +46,12 @@ class SweepTask {
   R* parameters[Sweep::kMost];
   R* sums[Sweep::kMost];
   R* derivatives[3];
-  // A run is cut into pieces of this length, so that those within one channel can share their
-  // parameters. Each piece's begin at its `parameter_starts`.
+  // A run is cut into pieces of this length. Those within one channel can then share their
+  // parameters. Without parameters a piece may be a row, which a gap follows in each input.
   static constexpr int kMostPieces = 16;
   int64_t piece_length;
   int parameter_starts[kMostPieces] = {};
+  int64_t gaps[Sweep::kMost] = {};
 
  private:
   void spread_parameters(int64_t group, int64_t first, int64_t columns, const Loop& prepare);
@@ -122,9 +124,9 @@ TORCHOPS_INLINE void each_element(const Map& shared_map, const SweepTask<R>& tas
                                   const Visit& shared_visit) {
   const Map map = shared_map;
   const Visit visit = shared_visit;
-  const Columns<const T*, Map::inputs> inputs(task.inputs);
+  Columns<const T*, Map::inputs> inputs(task.inputs);
   const Columns<const R*, Map::parameters> parameters(task.parameters);
-  const int64_t length = Map::parameters > 0 ? task.piece_length : count;
+  const int64_t length = task.piece_length;
   for (int64_t start = 0, piece = 0; start < count; start += length, ++piece) {
     const int64_t shift = Map::parameters > 0 ? task.parameter_starts[piece] - start : 0;
     const int64_t end = lesser(start + length, count);
@@ -136,6 +138,9 @@ TORCHOPS_INLINE void each_element(const Map& shared_map, const SweepTask<R>& tas
       parameters.read(i + shift, p);
       visit(map, i, x, p);
     }
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Map::inputs; ++n)
+      inputs.at[n] += Map::parameters > 0 || end == count ? 0 : task.gaps[n];
   }
 }
 
@@ -255,7 +260,7 @@ template <class Map>
 void run(Cpu /*device*/, const MapSweep<Map>& job) {
   const Sweep& sweep = job.sweep;
   constexpr int kOperands = Map::inputs + Map::parameters + Map::outputs + Map::sums;
-  const CpuTiling tiling = CpuTiling::of(sweep, kOperands);
+  const CpuTiling tiling = CpuTiling::of(sweep, kOperands, Map::parameters > 0);
   const PartialSums& layout = tiling.partials;
   std::optional<detail::Rectifier> rectifier;
   if constexpr (Map::order != kNoActivation) rectifier = detail::Rectifier::of(job.map.activation);
