@@ -19,26 +19,31 @@ TORCHOPS_INLINE void map_row(const Blocks& args, int64_t row, Stride stride, Inn
   const int64_t step = copy != 0 && inner > 1 ? inner * stride * stride : inner;
   const int64_t coarse =
       row * count + (copy == 0 ? 0 : row * count / copy * copy * (stride * stride - 1));
+  // Planar rows vectorise along x, and others along the channels.
+  const auto each_cell = [&](const auto& body, auto places) {
+    if constexpr (std::is_same_v<Inner, Int<1>>) {
+      TORCHOPS_SIMD
+      for (int64_t x = 0; x < width; ++x) {
+        for (int dx = 0; dx < places; ++dx) body(x, dx, 0);
+      }
+    } else {
+      for (int64_t x = 0; x < width; ++x) {
+        for (int dx = 0; dx < places; ++dx) {
+          TORCHOPS_SIMD
+          for (int64_t c = 0; c < inner; ++c) body(x, dx, c);
+        }
+      }
+    }
+  };
   const auto each = [&](const auto& body) {
     for (int dy = 0; dy < stride; ++dy) {
       const int64_t line = (row * stride + dy) * count * stride;
-      const auto cell = [&](int64_t x, int dx, int64_t c) {
-        body(line + (x * stride + dx) * inner + c,
-             coarse + (dy * stride + dx) * copy + x * step + c, x * inner + c);
-      };
-      if constexpr (std::is_same_v<Inner, Int<1>>) {
-        TORCHOPS_SIMD
-        for (int64_t x = 0; x < width; ++x) {
-          for (int dx = 0; dx < stride; ++dx) cell(x, dx, 0);
-        }
-      } else {
-        for (int64_t x = 0; x < width; ++x) {
-          for (int dx = 0; dx < stride; ++dx) {
-            TORCHOPS_SIMD
-            for (int64_t c = 0; c < inner; ++c) cell(x, dx, c);
-          }
-        }
-      }
+      each_cell(
+          [&](int64_t x, int dx, int64_t c) {
+            body(line + (x * stride + dx) * inner + c,
+                 coarse + (dy * stride + dx) * copy + x * step + c, x * inner + c);
+          },
+          stride);
     }
   };
   const auto move = [&](const auto& assign) {
@@ -52,6 +57,18 @@ TORCHOPS_INLINE void map_row(const Blocks& args, int64_t row, Stride stride, Inn
       if (scale == 1) return move([](T& to, const T& from) { to.bits = from.bits; });
     }
     return move([=](T& to, const T& from) { put(to, scale * widen(from)); });
+  }
+  if constexpr (std::is_same_v<Stride, Int<2>>) {
+    const T* upper = source + 4 * row * count;
+    const T* lower = upper + 2 * count;
+    return each_cell(
+        [=](int64_t x, int /*dx*/, int64_t c) {
+          const int64_t at = 2 * x * inner + c;
+          put(target[coarse + x * inner + c],
+              scale * (widen(upper[at]) + widen(upper[at + inner]) + widen(lower[at]) +
+                       widen(lower[at + inner])));
+        },
+        Int<1>{});
   }
   std::fill_n(sums, count, 0);
   each([=](int64_t fine, int64_t /*at*/, int64_t i) { sums[i] += widen(source[fine]); });
@@ -70,13 +87,11 @@ void run(Cpu /*device*/, const Blocks& args) {
                         std::vector<RealOf<T>> sums(args.to_fine ? 0 : count);
                         const Blocks own = args;
                         for (int64_t row = begin; row < end; ++row) {
-                          if (own.inner > 1) {
-                            map_row<T>(own, row, own.stride, own.inner, sums.data());
-                          } else if (own.stride == 2) {
-                            map_row<T>(own, row, Int<2>{}, Int<1>{}, sums.data());
-                          } else {
-                            map_row<T>(own, row, own.stride, Int<1>{}, sums.data());
-                          }
+                          const auto with_stride = [&](auto inner) {
+                            own.stride == 2 ? map_row<T>(own, row, Int<2>{}, inner, sums.data())
+                                            : map_row<T>(own, row, own.stride, inner, sums.data());
+                          };
+                          own.inner > 1 ? with_stride(own.inner) : with_stride(Int<1>{});
                         }
                       });
   });

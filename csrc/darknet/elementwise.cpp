@@ -41,7 +41,7 @@ Plan<Affine> channel_affine(const Tensor& x, const Tensor& scale, const Tensor& 
   return {formula, Channels::second};
 }
 
-Plan<Gated> scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
+Plan<Gated> gated(const Tensor& x, const Tensor& gate, Name activation) {
   constexpr Checks check("scale_channels");
   check.image("x", x);
   check.rank("gate", gate, 4, 4, "[B, C, 1, 1] or [B, 1, H, W]");
@@ -140,6 +140,17 @@ Tensor add_activate(const Tensor& a, const Tensor& b, const Tensor& c, Name acti
   return fused(a, b, c, std::string(activation))[0];
 }
 
+// With nothing to fuse or to convert, ATen's product already runs at the speed of a CPU's memory.
+Tensor scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
+  static const Call fused("_scale_channels");
+  const bool linear = gated(x, gate, activation).formula.activation == Activation::linear;
+  const bool recorded = at::GradMode::is_enabled() && (x.requires_grad() || gate.requires_grad());
+  if (linear && !recorded && x.is_cpu() && x.scalar_type() == real_type(x) &&
+      x.is_contiguous(x.suggest_memory_format()))
+    return x.mul(gate);
+  return fused(x, gate, std::string(activation))[0];
+}
+
 // The cells that a shortcut pairs: every few of the larger image, and all of the smaller.
 Tensor paired_cells(Tensor image, c10::SymIntArrayRef other) {
   const c10::SymDimVector own(image.sym_sizes());
@@ -225,8 +236,12 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define_pointwise(library, "channel_affine",
                    activated("(Tensor x, Tensor? scale=None, Tensor? bias=None"), channel_affine)
       .batching(1);
-  define_pointwise(library, "scale_channels", activated("(Tensor x, Tensor gate"), scale_channels)
-      .batching(2)
+  define_pointwise(library, "_scale_channels",
+                   "(Tensor x, Tensor gate, str activation) -> Tensor y", gated)
+      .batching(2);
+  define_composite(library, ("scale_channels" + activated("(Tensor x, Tensor gate")).c_str(),
+                   scale_channels)
+
       .promoting({"x", "gate"});
   define_pointwise(library, "sam", activated("(Tensor x, Tensor gate"), sam)
       .promoting({"x", "gate"});
