@@ -107,6 +107,7 @@ def test_batch_norm_of_other_ranks(device, shape, layout, dtype):
         case((65, 1, 151, 101), "planar", F32),
         case((8, 8, 75, 77), "last", BF16, kernels=True),
         case((100, 3, 19, 19), "last", F32),
+        case((5, 3, 41, 43), "planar", torch.float64, kernels=True),
     ],
 )
 def test_long_channels(device, shape, layout, dtype):
@@ -198,6 +199,16 @@ def test_affine_without_optional_arguments(device, omitted):
 def test_input_and_residual_in_different_layouts(device, name):
     arguments = place(table.batch_norm_arguments(2, 8, 3, 4), device, F32)
     check("batch_norm_act", arguments | {name: channels_last(arguments[name])})
+
+
+@both_layouts
+@pytest.mark.parametrize("shape", [(3, 4, 5, 6), (2, 3, 70, 71), (4, 2)])
+def test_mapped_moments_are_each_samples_own(device, layout, shape):
+    samples = [normal(*shape).to(device) + 100 * n for n in range(3)]
+    x = torch.stack([sample.movedim(1, -1) for sample in samples]).movedim(-1, 2)
+    arguments = {"x": x if layout == "last" else x.contiguous()}
+    mapped = (torch.func.vmap(f) for f in (torchops.channel_moments, formulas.channel_moments))
+    assert_matches_formula(*(lambda x, f=f: f(x) for f in mapped), arguments)
 
 
 def test_known_answers(device):

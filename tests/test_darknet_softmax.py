@@ -43,6 +43,9 @@ GROUPED = [
     ((2, 192, 37), 1, 1),
     ((2, 193, 3), 1, 1),
     ((1, 70_000), 1, 1),
+    *[((2, length, 3, 11), 1, 1) for length in (2, 4, 6, 7, 12, 13, 384, 385, 1024, 1025)],
+    ((2, 85, 8, 8), 1, 1),
+    *[((300, length), 1, 1) for length in (2, 3, 5, 6, 13)],
 ]
 GROUP_SIZES = {
     "small": [3, 2, 1, 4, 2],
@@ -138,6 +141,12 @@ def test_a_temperature_of_a_thousandth_is_finite(device, dtype, magnitude):
         results = derivatives(function, {"x": x})
         assert_all_finite(results)
         assert_near(results["output 0"], (ranks == 3).flatten(1).double())
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_highest_temperature_gives_equal_shares(device, dim):
+    x = normal(7, 7).to(device, F32)
+    assert_near(torchops.softmax(x, dim, temperature=1e300), torch.full((7, 7), 1 / 7))
 
 
 def test_each_group_is_scaled_by_its_own_maximum(device):

@@ -449,6 +449,10 @@ def cases(scale: Scale) -> Iterator[Case]:
 
     yield softmax(planar((256, 255, 19, 19)), 3)
     yield softmax(last((16, 255, 76, 76)), 3)
+    yield softmax(planar((512, 255, 13, 13), BF16), 3)
+    yield softmax(planar((16, 255, 76, 76), BF16), 3)
+    yield softmax(planar((64, 4, 256, 256)), 1)
+    yield softmax(planar((64, 1000, 19, 19)), 1)
     yield tree_softmax(scale, 6936)
 
     yield element_wise("l2_error", last(MAP_76))
