@@ -10,9 +10,27 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kUsualShare = 12, kLargestShare = 32;  // elements of one thread
 
+constexpr int kSectorBytes = 32;
+
+struct OwnsAll {
+  __device__ __forceinline__ bool operator()(const void* /*element*/) const { return true; }
+};
+
+// Blocks overlap by a sector's columns, and each writes the sectors that begin in its first `own`.
+template <class T>
+struct OwnsSectors {
+  int column, own;
+
+  __device__ __forceinline__ bool operator()(const T* element) const {
+    const auto within = static_cast<unsigned>(reinterpret_cast<uintptr_t>(element)) % kSectorBytes /
+                        unsigned{sizeof(T)};
+    return threadIdx.x - min(within, static_cast<unsigned>(column)) < own;
+  }
+};
+
 // A thread's share of one softmax: every `sharers`-th element, read once into registers. A share is
 // at least half full, and the rest holds −inf, which adds nothing to any sum.
-template <int Pass, class T, int Held>
+template <int Pass, class T, int Held, class Owns>
 struct HeldRow {
   using Whole = Row<Pass, T, T, 1, false>;
   using S = typename Whole::S;
@@ -21,11 +39,12 @@ struct HeldRow {
   int width, step;
   Pack<S, Held> inputs[2];
   T* outputs[2];
+  Owns owns;
 
   // Elements of `whole` lie `stride` apart, and every share has at least `least` of them.
   __device__ __forceinline__ HeldRow(const Whole& whole, int stride, int rank, int sharers,
-                                     int least)
-      : width(least + (least * sharers + rank < whole.width)), step(sharers * stride) {
+                                     int least, const Owns& owns = {})
+      : width(least + (least * sharers + rank < whole.width)), step(sharers * stride), owns(owns) {
     const auto x = whole.inputs[0] + rank * stride;
     const auto grad = whole.inputs[1] + rank * stride;
     TORCHOPS_UNROLL
@@ -66,7 +85,7 @@ struct HeldRow {
     TORCHOPS_UNROLL
     for (int n = 0; n < Held; ++n) {
       const T result = narrow<T>(leading(value(sources.at[n]...)));
-      if (holds(n)) outputs[output][n * step] = result;
+      if (holds(n) && owns(outputs[output] + n * step)) outputs[output][n * step] = result;
     }
   }
 };
@@ -134,19 +153,23 @@ __global__ void __launch_bounds__(2 * kThreads)
 template <int Pass, int Held>
 constexpr int kMostHolders = Pass == 0 && Held <= kUsualShare ? 4 * kThreads : 2 * kThreads;
 
-template <int Pass, class T, int Held>
+template <int Pass, class T, int Held, bool Overlapping>
 __global__ void __launch_bounds__((kMostHolders<Pass, Held>), Pass == 0 ? 2 : 1)
     softmax_held_columns_kernel(const __grid_constant__ SegmentedSoftmax args, Divisor by_inner,
                                 int count, int least) {
-  const int own = blockIdx.x * blockDim.x + threadIdx.x;
+  const int advance = blockDim.x - (Overlapping ? kSectorBytes / sizeof(T) : 0);
+  const int own = blockIdx.x * advance + threadIdx.x;
   const int inner = by_inner.divisor;
   int outer = min(own, count - 1);
   const int column = by_inner.split(outer);
   // Threads past the end write what the last column's do.
   const auto row =
       args.segment_at<Pass, T>(int64_t{outer} * (args.length * inner) + column, args.length);
-  args.formula.evaluate<false>(ColumnTeam{inner},
-                               HeldRow<Pass, T, Held>(row, inner, threadIdx.y, blockDim.y, least));
+  std::conditional_t<Overlapping, OwnsSectors<T>, OwnsAll> owns;
+  if constexpr (Overlapping) owns = {column, advance};
+  args.formula.evaluate<false>(
+      ColumnTeam{inner},
+      HeldRow<Pass, T, Held, decltype(owns)>(row, inner, threadIdx.y, blockDim.y, least, owns));
 }
 
 // For short rows that are not whole packs: a block moves a run of them in and out in one piece.
@@ -166,8 +189,9 @@ __global__ void __launch_bounds__(kThreads)
   // A buffer has whole rounds of rows, so those past the end of the tensor do no harm.
   for (int base = 0; base < rows; base += kThreads >> team_bits) {
     const int row = base + (threadIdx.x >> team_bits);
-    const HeldRow<Pass, T, Held> held(staged.segment_at<Pass, T>(row * args.length, args.length), 1,
-                                      team.rank, team.size, args.length >> team_bits);
+    const HeldRow<Pass, T, Held, OwnsAll> held(
+        staged.segment_at<Pass, T>(row * args.length, args.length), 1, team.rank, team.size,
+        args.length >> team_bits);
     args.formula.evaluate<false>(team, held);
   }
   __syncthreads();
@@ -198,17 +222,21 @@ template <int Pass, class T, int Held>
 void launch_held_columns(const Gpu& gpu, const SegmentedSoftmax& args) {
   const int sharers = ceil_div(args.length, Held);
   const auto count = static_cast<int>(args.outer * args.inner);
-  // A sector that two blocks share is often written to memory twice, so rows that cut sectors take
-  // wider blocks, the more so where writing is most of the work.
-  constexpr int kSectorBytes = 32;
-  const int widening =
-      args.inner * sizeof(T) % kSectorBytes == 0 ? 1 : sizeof(T) / (Pass == 0 ? 1 : 2);
-  const int threads = std::min(widening * kThreads, kMostHolders<Pass, Held>);
+  // A sector that two blocks write costs a read from memory. Wider blocks share fewer, and in
+  // float32's forward pass, which has instructions to spare, overlapping ones share almost none.
+  constexpr bool kMayOverlap = Pass == 0 && sizeof(T) == 4;
+  const bool cuts_sectors = args.inner * sizeof(T) % kSectorBytes != 0;
+  const int threads = cuts_sectors && (Pass == 0 || sizeof(T) == 4) ? 2 * kThreads : kThreads;
   const int across = sharers * kWarp > kMostHolders<Pass, Held>
                          ? kWarp / 2
                          : std::max(threads / sharers / kWarp, 1) * kWarp;
-  launch(gpu, softmax_held_columns_kernel<Pass, T, Held>, column_grid<T>(count, across, sharers),
-         args, Divisor(args.inner), count, args.length / sharers);
+  const bool overlapping = kMayOverlap && cuts_sectors && across >= kWarp;
+  Grid grid = column_grid<T>(count, across, sharers);
+  if (overlapping) grid.blocks = ceil_div(count, across - kSectorBytes / sizeof(T));
+  launch(gpu,
+         overlapping ? softmax_held_columns_kernel<Pass, T, Held, kMayOverlap>
+                     : softmax_held_columns_kernel<Pass, T, Held, false>,
+         grid, args, Divisor(args.inner), count, args.length / sharers);
 }
 
 // Returns false, having done nothing, if the softmaxes do not suit shares of `Held` elements.
