@@ -163,4 +163,7 @@ void run(const Gpu& gpu, const SegmentedSoftmax& args);
 // The part of that for bounds and an `inner` of one.
 void run_tree_rows(const Gpu& gpu, const SegmentedSoftmax& args);
 
+// The part for short softmaxes. Returns false, having done nothing, for any others.
+bool try_held_softmax(const Gpu& gpu, const SegmentedSoftmax& args);
+
 }  // namespace torchops

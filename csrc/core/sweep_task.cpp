@@ -1,4 +1,4 @@
-#include "core/sweep_cpu.h"
+#include "core/sweep_task.h"
 
 namespace torchops {
 namespace {
@@ -40,14 +40,6 @@ void gather(const void* data, DType dtype, const Spacing& spacing, int64_t first
 }
 
 }  // namespace
-
-std::optional<detail::Rectifier> detail::Rectifier::of(Activation kind) {
-  if (kind != Activation::linear && kind != Activation::relu && kind != Activation::leaky)
-    return {};
-  Rectifier rectifier{};
-  with_activation(kind, [&](const auto& function) { rectifier.slope = function(-1.0F).slope; });
-  return rectifier;
-}
 
 CpuTiling CpuTiling::of(const Sweep& sweep, int operands, bool has_parameters) {
   constexpr int64_t kTasks = 32;

@@ -1,0 +1,90 @@
+// A task of the element-wise kernel on the CPU. It takes a tile of columns through some rows, with
+// its parameters spread out to one per column, so that the inner loop only reads arrays.
+#pragma once
+
+#include "core/cpu.h"
+#include "core/sweep.h"
+
+namespace torchops {
+
+// How a sweep is cut into tasks. It ignores the number of threads, so that sums do too.
+struct CpuTiling {
+  int64_t merged_rows;  // narrow rows are taken several at a time
+  int64_t task_rows;
+  PartialSums partials;
+  // Loops read and write reals, which may be copies, or else bfloat16 where it lies. float16 is
+  // always copied, since only a loop of its own converts it in hardware.
+  bool in_place, in_bfloat16;
+  bool row_by_row;  // whether merged rows stay apart
+
+  static CpuTiling of(const Sweep& sweep, int operands, bool has_parameters);
+};
+
+// All of a task but the map's own loop, which is thus the only code compiled for each map.
+template <class R>
+class SweepTask {
+ public:
+  struct Counts {
+    int inputs, parameters, outputs, sums;
+  };
+
+  SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Counts& counts);
+
+  // Calls prepare(count) for new parameters, and loop(count) for each run of the task. Its sums go
+  // to `partials`, if that is not null.
+  using Loop = std::function<void(int64_t)>;
+  void run(int64_t task, R* partials, const Loop& prepare, const Loop& loop);
+
+  // Replaces the arguments in derivatives[0] by their activations, and fills in the rest to
+  // `order`.
+  void activate(Activation kind, int order, int64_t count);
+
+  const void* inputs[Sweep::kMost];
+  void* outputs[Sweep::kMost];
+  R* parameters[Sweep::kMost];
+  R* sums[Sweep::kMost];
+  R* derivatives[3];
+  // A run is cut into pieces of this length. Those within one channel can then share their
+  // parameters. Without parameters a piece may be a row, which a gap follows in each input.
+  static constexpr int kMostPieces = 16;
+  int64_t piece_length;
+  int parameter_starts[kMostPieces] = {};
+  int64_t gaps[Sweep::kMost] = {};
+
+ private:
+  void spread_parameters(int64_t group, int64_t first, int64_t columns, const Loop& prepare);
+  void repeat_in_pieces(const R* values, int64_t lead, R* target, int64_t columns);
+  void run_rows(int64_t row, int64_t rows, int64_t first, int64_t columns, const Loop& loop);
+  void gather_sums(int64_t first, int64_t columns, R* partials) const;
+
+  const Sweep& sweep_;
+  const CpuTiling& tiling_;
+  Counts counts_;
+  int64_t length_;
+  int64_t spread_for_ = -1;
+  std::unique_ptr<R[]> buffer_;
+  Staging<R> input_staging_[Sweep::kMost], output_staging_[Sweep::kMost];
+};
+
+namespace detail {
+
+// Pointers as local constants, which the loop's stores cannot be thought to change.
+template <class Pointer, int N>
+struct Columns {
+  Pointer at[slots(N)] = {};
+
+  template <class Source>
+  TORCHOPS_INLINE explicit Columns(const Source* source) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < N; ++i) at[i] = static_cast<Pointer>(source[i]);
+  }
+
+  template <class R>
+  TORCHOPS_INLINE void read(int64_t column, R* values) const {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = widen(at[i][column]);
+  }
+};
+
+}  // namespace detail
+}  // namespace torchops
