@@ -46,10 +46,18 @@ Tensor map_blocks(const Tensor& x, int64_t stride, bool copies, double scale) {
   Tensor y = empty(sizes, x.options(), format);
   if (y.is_meta() || y.numel() == 0) return y;
   const Tensor& fine = ToFine ? y : x;
-
   const int64_t channels = fine.size(1);
   const int64_t height = fine.size(2) / stride;
   const int64_t width = fine.size(3) / stride;
+  // Making x dense would take as long as the whole permutation.
+  if (copies && scale == 1 && !x.is_contiguous(format)) {
+    const Tensor blocks = fine.unflatten(3, {width, stride})
+                              .unflatten(2, {height, stride})
+                              .permute({0, 3, 5, 1, 2, 4});
+    const Tensor places = (ToFine ? x : y).unflatten(1, {stride, stride, channels});
+    ToFine ? blocks.copy_(places) : places.copy_(blocks);
+    return y;
+  }
   const int64_t period = !copies ? 0 : planar ? channels * height * width : channels;
   Inputs inputs;
   run_on_device_of(

@@ -128,7 +128,11 @@ void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body)
       }
       body(type, pack, AnyWindow{}, int{}, uint8_t{});
     };
-    pool.inner % kPackSize<T> == 0 ? with_pack(Int<kPackSize<T>>{}) : with_pack(Int<1>{});
+    // A few large windows need every thread that they can get.
+    constexpr int64_t kFewWindows = 1 << 15, kLargeWindow = 28;
+    const bool few =
+        pool.cells() >= kLargeWindow && pool.outer * pool.output_plane() <= kFewWindows;
+    pool.inner % kPackSize<T> == 0 && !few ? with_pack(Int<kPackSize<T>>{}) : with_pack(Int<1>{});
   });
 }
 
