@@ -1,11 +1,13 @@
 """The kernels that other GPUs and CPUs would run agree with the formulas too."""
 
+import itertools
+
 import pytest
 import torch
 from support.accuracy import assert_matches_formula
 from support.hardware import portable_kernels
 from support.process import run_in_own_process
-from support.tensors import normal, place
+from support.tensors import DTYPES, normal, padded_rows, place
 from support.trees import NETWORKS, check_network, random_forest
 from table import FAMILIES, OPERATORS, darknet, gauss_newton, lstm, trees
 
@@ -55,6 +57,11 @@ def check_instruction_set(expected):
         for operator in family.OPERATORS[:2]:
             for dtype in torch.float32, torch.float16, torch.bfloat16:
                 check(operator, operator.arguments("cpu", dtype, size=37))
+    for dtype, width in itertools.product(DTYPES, (3, 7, 15, 24, 700)):
+        x, scale = padded_rows(normal(2, 9, 11, width).to(dtype)), normal(9).to(dtype)
+        check(ENTRIES["scale_add"], {"x": x, "alpha": 2.0, "beta": 1.0})
+        check(ENTRIES["channel_affine"], {"x": x, "scale": scale, "activation": "swish"})
+        assert torch.equal(torchops.max_pool2d(x, 3, 2), torch.max_pool2d(x, 3, 2))
     frames = place(gauss_newton.frames_sample(2, 37, 5, 4), "cpu", torch.float32)
     check(ENTRIES["alignment_equations"], frames)
     check(ENTRIES["lstm_layer"], ENTRIES["lstm_layer"].arguments("cpu", torch.float32, size=37))

@@ -127,9 +127,10 @@ int64_t gather_narrow_rows(const SpacedRows& run, const From* source, To* target
   const int64_t rows = std::max<int64_t>(run.rows - ceil_div(kPiece - run.width, run.width), 0);
   vectorized([=](auto /*bytes*/) {
     for (int64_t row = 0; row < rows; ++row) {
-      TORCHOPS_SIMD
-      for (int i = 0; i < kPiece; ++i)
-        assign(target[row * run.width + i], source[row * run.stride + i]);
+      // With TORCHOPS_SIMD, GCC would interleave the stores of two rows.
+      To piece[kPiece];
+      for (int i = 0; i < kPiece; ++i) assign(piece[i], source[row * run.stride + i]);
+      memcpy(target + row * run.width, piece, sizeof(piece));
     }
   });
   return rows;

@@ -16,8 +16,7 @@ void repeat_each(const R* values, int64_t length, int64_t lead, R* target, int64
     for (int64_t begin = 0, end = lead, n = 0; begin < count; begin = end, end += length, ++n) {
       const R value = values[n];
       for (int64_t i = begin; i < lesser(end, count); i += kRepeated) {
-        TORCHOPS_SIMD
-        for (int lane = 0; lane < kRepeated; ++lane) target[i + lane] = value;
+        std::fill_n(target + i, kRepeated, value);
       }
     }
   });
@@ -81,7 +80,6 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Count
     : sweep_(sweep),
       tiling_(tiling),
       counts_(counts),
-
       length_(tiling.merged_rows * tiling.partials.tile_columns) {
   // The odd pitch keeps the arrays from sharing cache sets.
   const int64_t pitch = round_up(length_, 32) + kRepeated;
