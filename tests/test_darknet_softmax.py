@@ -147,7 +147,7 @@ def test_a_temperature_of_a_thousandth_is_finite(device, dtype, magnitude):
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_the_highest_temperature_gives_equal_shares(device, dim):
-    x = normal(7, 7).to(device, F32)
+    x = 1e38 * uniform(7, 7).to(device, F32)
     assert_near(torchops.softmax(x, dim, temperature=1e300), torch.full((7, 7), 1 / 7))
 
 

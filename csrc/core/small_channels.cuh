@@ -15,7 +15,8 @@ __device__ __forceinline__ void walk_elements(const MapSweep<Map>& job, const Gp
   TORCHOPS_UNROLL
   for (int n = 0; n < Map::parameters; ++n) {
     const auto& [data, dtype] = sweep.parameters[n];
-    parameters[0][n] = data == nullptr ? 0 : load_as<R>(data, dtype, channel);
+    const int64_t at = n == 0 ? sweep.parameter_spacing.offset(channel) : channel;
+    parameters[0][n] = data == nullptr ? 0 : load_as<R>(data, dtype, at);
   }
   if constexpr (Map::prepares) job.map.prepare(parameters[0]);
   const auto channels = static_cast<int>(sweep.channels);
@@ -66,11 +67,11 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 template <class First, class Second, class Prologue>
 bool try_small_channels(const Gpu& gpu, const MapSweep<First>& first, const Second& second,
                         const Prologue& prologue) {
-  constexpr int64_t kMostElements = 1 << 18, kMostChannels = 4096, kMostOfThread = 8;
+  constexpr int64_t kMostChannels = 4096, kMostOfThread = 8;
   const Sweep& sweep = first.sweep;
   const int64_t channels = sweep.groups * sweep.channels;
   const int64_t count = sweep.rows * sweep.inner;
-  if (channels * count > kMostElements || channels > kMostChannels ||
+  if (channels * count > kSmallSweep || channels > kMostChannels ||
       count > kMostOfThread * kMostTeamThreads)
     return false;
   const int threads = std::max(power_of_two_for(count / 2, kMostTeamThreads), kWarp);

@@ -25,6 +25,9 @@ namespace torchops {
 
 constexpr int kNoActivation = -1;
 
+// Up to this many elements, a GPU's launch costs more than any way to read them.
+constexpr int64_t kSmallSweep = 1 << 18;
+
 // `Order` is how many derivatives of its activation a map needs.
 template <int Inputs, int Parameters, int Outputs, int Sums, int Order = kNoActivation>
 struct SweepCounts {

@@ -29,11 +29,10 @@ bool has_packed_rows(const Sweep& sweep, int pack) {
 
 GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
   constexpr int64_t kMostSumRows = 1024;  // of one thread, which bounds its rounding error
-  constexpr int64_t kSmall = 1 << 18;
   const int64_t packs = sweep.columns() / shape.pack;
   // A small sum is one launch, of narrow blocks that take all the rows.
   const bool small = shape.summing && sweep.inner == 1 && sweep.rows <= 512 &&
-                     sweep.rows * sweep.columns() <= kSmall;
+                     sweep.rows * sweep.columns() <= kSmallSweep;
   // Tall blocks leave fewer partial sums, and wide ones are all that few rows can fill.
   const int narrowest = small                                                 ? 8
                         : !shape.summing || sweep.inner > 1 || shape.pack < 4 ? kSweepThreads

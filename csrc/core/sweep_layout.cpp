@@ -3,9 +3,6 @@
 namespace torchops {
 namespace {
 
-// Up to this many elements, a launch costs more than any way to read them.
-constexpr int64_t kLarge = 1 << 18;
-
 // An order lists the dimensions of more than one element, from the fastest to the slowest.
 c10::DimVector order_in_memory(const Tensor& tensor) {
   const at::IntArrayRef strides = tensor.strides();
@@ -70,13 +67,14 @@ struct Cut {
   int64_t pitch(const Tensor& tensor) const { return down.empty() ? 0 : tensor.stride(down[0]); }
 
   std::optional<Placement> place(const Tensor& tensor) const {
+    constexpr int64_t kMostInCache = 1 << 16;
     const std::optional<Spacing> spacing = spacing_of(tensor, across);
     if (!spacing || even_run(tensor, down) < down.size()) return {};
     // A transposed input is read a cache line for each element.
     const auto is_nearer = [&](int64_t stride) { return stride > 0 && stride < spacing->steps[0]; };
     const bool transposed =
         is_nearer(pitch(tensor)) || is_nearer(spacing->steps[1]) || is_nearer(spacing->steps[2]);
-    if (transposed && tensor.numel() > kLarge / 4) return {};
+    if (transposed && tensor.numel() > kMostInCache) return {};
     return Placement{pitch(tensor), *spacing};
   }
 };
@@ -135,7 +133,7 @@ void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs) {
   const bool in_packs = sweep.dtype != DType::float64 &&
                         x.numel() * x.element_size() % kPackBytes == 0 &&
                         std::all_of(inputs.begin(), inputs.end(), is_dense);
-  if (x.is_cuda() && !in_packs && x.numel() > kLarge &&
+  if (x.is_cuda() && !in_packs && x.numel() > kSmallSweep &&
       std::min(x.size(2), x.size(3)) >= kLeastSide)
     sweep = {sweep.dtype, sweep.channels, x.size(2), 1, x.size(3)};
 }
@@ -153,7 +151,7 @@ void place_input(Sweep& sweep, size_t n, const Tensor& tensor, at::MemoryFormat 
                  Inputs& held) {
   if (!tensor.defined()) return;
   // In a single row, each of a GPU's threads would have one element to work on.
-  const bool starved = tensor.is_cuda() && sweep.rows == 1 && tensor.numel() > kLarge;
+  const bool starved = tensor.is_cuda() && sweep.rows == 1 && tensor.numel() > kSmallSweep;
   const auto placement = starved ? std::nullopt : placement_of(tensor, format, sweep.columns());
   place(sweep, n, placement ? held.as_is(tensor) : held.dense(tensor, format),
         placement.value_or(Placement{sweep.columns(), {}}));

@@ -206,10 +206,8 @@ void run(const Gpu& gpu, const Blocks& args) {
       return launch(
           gpu, args.period == 0 ? double_planes_kernel<T, false> : double_planes_kernel<T, true>,
           {ceil_div(fine / V, kPacks * kThreads), kThreads}, static_cast<int>(fine / V),
-          Divisor(args.width), Divisor(args.period),
-
-          static_cast<RealOf<T>>(args.scale), static_cast<const T*>(args.source),
-          static_cast<T*>(args.target));
+          Divisor(args.width), Divisor(args.period), static_cast<RealOf<T>>(args.scale),
+          static_cast<const T*>(args.source), static_cast<T*>(args.target));
     }
     args.inner == 1 && args.stride == 2 ? launch_blocks<T, 1, 2, true, int>(gpu, args)
                                         : launch_blocks<T, 1, 0, false, int>(gpu, args);

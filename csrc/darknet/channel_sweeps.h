@@ -27,8 +27,8 @@ class ChannelSweeps {
     return empty({groups_ * x_.sym_size(1)}, x_.options().dtype(real_type(x_)));
   }
 
-  // Dense, unless it is a block of the channels of a dense tensor, as the backward of a
-  // concatenation gives.
+  // For a tensor that several sweeps read, which the kernels that keep it on the chip need in dense
+  // rows. Those may lie apart, as the backward of a concatenation leaves them.
   Tensor readable(const Tensor& tensor) const {
     if (!tensor.defined() || tensor.is_contiguous(format_)) return tensor;
     const std::optional<Placement> found = placement(tensor);

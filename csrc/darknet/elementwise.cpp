@@ -241,7 +241,6 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
       .batching(2);
   define_composite(library, ("scale_channels" + activated("(Tensor x, Tensor gate")).c_str(),
                    scale_channels)
-
       .promoting({"x", "gate"});
   define_pointwise(library, "sam", activated("(Tensor x, Tensor gate"), sam)
       .promoting({"x", "gate"});

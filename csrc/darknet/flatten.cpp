@@ -47,8 +47,8 @@ Tensor unflatten_pixels(const Tensor& x, const std::vector<SymInt>& shape) {
 
 // Both gradients are views, as they would be in plain PyTorch.
 Tensor flatten_backward(const Tensor& grad_y, const std::vector<SymInt>& x_size) {
-  const c10::SymDimVector sizes = unflattened_sizes(grad_y, x_size);
-  return grad_y.mT().view_symint(sizes);
+  Checks("flatten").rank("grad_y", grad_y, 3, 3, "[B, H·W, C]");
+  return grad_y.mT().view_symint(x_size);
 }
 
 Tensor unflatten_backward(const Tensor& grad_y) {

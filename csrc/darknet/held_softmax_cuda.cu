@@ -202,6 +202,8 @@ bool try_any_share(const Gpu& gpu, const SegmentedSoftmax& args) {
 bool try_held_softmax(const Gpu& gpu, const SegmentedSoftmax& args) {
   if (args.dtype == DType::float64 || args.bounds != nullptr || args.formula.logarithm)
     return false;
+  // A share's padding of −inf must not be multiplied by zero.
+  if (args.formula.sharpness < std::numeric_limits<float>::min()) return false;
   bool held = false;
   with_narrow_storage(args.dtype, [&](auto type) {
     with_bound<0, 1, 2>(args.pass,

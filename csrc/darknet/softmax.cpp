@@ -89,9 +89,9 @@ Tensors evaluate(const Tensor& x, const Settings& settings, int64_t wanted,
   const int64_t inner = x.size(dim) == 1 ? 1 : model.stride(dim);
   settings.check().that(inner <= INT_MAX || length == 1,
                         "expected x with fewer than 2^31 elements after dim, but got ", x.sizes());
-  const double least = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
-                                                      : std::numeric_limits<float>::min();
-  const Softmax formula{std::clamp(1 / settings.temperature, least, 1 / least), settings.logarithm};
+  const double most = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::max()
+                                                     : std::numeric_limits<float>::max();
+  const Softmax formula{std::min(1 / settings.temperature, most), settings.logarithm};
   Inputs inputs;
   const SegmentedSoftmax job{
       formula,

@@ -64,7 +64,6 @@ void Window::add_axis(int64_t kernel, int64_t stride, int64_t padding, int64_t d
 
 Ints Window::packed() const {
   Ints values;
-
   for (const auto& axis : axes_)
     values.append({axis.kernel, axis.stride, axis.padding, axis.dilation});
   values.push_back(ceil_mode_ ? 1 : 0);
