@@ -67,4 +67,12 @@ struct SplitSums {
   }
 };
 
+// sums += a·b in float64, for 8×4 and 4×8 factors. Lane 4r + k holds a[r][k] and b[k][r], and
+// sums[r][2k] and sums[r][2k + 1].
+__device__ __forceinline__ void multiply_add(double a, double b, double (&sums)[2]) {
+  asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+               : "+d"(sums[0]), "+d"(sums[1])
+               : "d"(a), "d"(b));
+}
+
 }  // namespace torchops

@@ -1,5 +1,5 @@
 // A matrix product inside a kernel that the whole grid runs: rows that a function supplies, times
-// one fixed matrix, at float32's accuracy on tensor cores.
+// one fixed matrix, on tensor cores and at the type's full accuracy.
 #pragma once
 
 #include "core/tensor_cores.cuh"
@@ -42,13 +42,11 @@ struct LevelProduct {
   __device__ __forceinline__ void multiply(int begin, int end, const Input& input,
                                            const Output& output) const {
     if constexpr (sizeof(R) == 8) {
-      for (int64_t i = global_thread(); i < int64_t{end - begin} * columns; i += grid_threads()) {
-        const int row = begin + static_cast<int>(i / columns);
-        const int column = static_cast<int>(i % columns);
-        const auto values = input(row);
-        R sum = 0;
-        for (int k = 0; k < depth; ++k) sum += values(k) * packed[k * columns + column];
-        output(row)(column, sum);
+      const int across = ceil_div(columns, kWarpColumns);
+      for (int64_t tile = global_thread() / kWarp;
+           tile < int64_t{ceil_div(end - begin, 16)} * across; tile += grid_threads() / kWarp) {
+        multiply_doubles(begin + static_cast<int>(tile / across) * 16, end,
+                         static_cast<int>(tile % across) * kWarpColumns, input, output);
       }
     } else {
       // Small levels take short tiles, which spread over more blocks.
@@ -68,6 +66,39 @@ struct LevelProduct {
 
  private:
   static constexpr int kPitch = kChunk + 4;
+
+  // One warp's 16 rows of float64.
+  template <class Input, class Output>
+  __device__ __forceinline__ void multiply_doubles(int top, int end, int left, const Input& input,
+                                                   const Output& output) const {
+    constexpr int kAcross = kWarpColumns / 8;
+    const int line = threadIdx.x % kWarp / 4;
+    const int within = threadIdx.x % 4;
+    const decltype(input(0)) rows[] = {input(min(top + line, end - 1)),
+                                       input(min(top + 8 + line, end - 1))};
+    double sums[2][kAcross][2] = {};
+#pragma unroll 2
+    for (int start = 0; start < depth; start += 4) {
+      const int k = start + within;
+      const double a[] = {k < depth ? rows[0](k) : 0, k < depth ? rows[1](k) : 0};
+      double b[kAcross];
+      TORCHOPS_UNROLL
+      for (int n = 0; n < kAcross; ++n)
+        b[n] = packed[k * columns + min(left + 8 * n + line, columns - 1)];
+      TORCHOPS_UNROLL
+      for (int i = 0; i < 2 * kAcross; ++i) multiply_add(a[i % 2], b[i / 2], sums[i % 2][i / 2]);
+    }
+    TORCHOPS_UNROLL
+    for (int m = 0; m < 2; ++m) {
+      if (top + 8 * m + line >= end) continue;
+      const auto write = output(top + 8 * m + line);
+      TORCHOPS_UNROLL
+      for (int j = 0; j < 2 * kAcross; ++j) {
+        const int column = left + j / 2 * 8 + 2 * within + j % 2;
+        if (column < columns) write(column, sums[m][j / 2][j % 2]);
+      }
+    }
+  }
 
   // Splitting an infinity gives NaN, where the plain product may not.
   template <class Values>
