@@ -86,6 +86,16 @@ def test_many_planes_that_are_not_whole_packs(device, shape, layout, dtype):
     assert_matches_formula(torchops.scale_channels, formulas.scale_channels, arguments)
 
 
+@pytest.mark.kernels
+@every_dtype
+def test_large_transposed_planes(device, dtype):
+    x, source = torch.randn(2, 3, 2, 130, 101, device=device).to(dtype)
+    arguments = {"x": x.mT, "stride": 2}
+    assert_matches_formula(torchops.upsample, formulas.upsample, arguments)
+    arguments = {"x": x.mT, "source": source.mT.contiguous(), "activation": "tanh"}
+    assert_matches_formula(torchops.shortcut, formulas.shortcut, arguments)
+
+
 @every_dtype
 @pytest.mark.parametrize("width", [1, 3, 7, 8, 15, 16, 24, 70, 130])
 def test_rows_with_gaps_beside_dense_and_absent_ones(device, dtype, width):

@@ -13,6 +13,12 @@ bool is_permuted(const Tensor& tensor) {
          tensor.is_non_overlapping_and_dense();
 }
 
+bool has_large_transposed_planes(const Tensor& tensor) {
+  constexpr int64_t kLeastSide = 32;
+  return tensor.is_floating_point() && tensor.dim() >= 2 &&
+         std::min(tensor.size(-1), tensor.size(-2)) >= kLeastSide && tensor.mT().is_contiguous();
+}
+
 }  // namespace
 
 void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, int64_t columns) {
@@ -24,6 +30,11 @@ void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, in
 
 Tensor dense_in(const Tensor& tensor, at::MemoryFormat format) {
   if (tensor.is_contiguous(format)) return tensor;
+  if (format == at::MemoryFormat::Contiguous && has_large_transposed_planes(tensor)) {
+    Tensor result = empty(tensor.sym_sizes(), tensor.options());
+    transpose_into(result, tensor, tensor.size(-1), tensor.size(-2));
+    return result;
+  }
   const at::MemoryFormat own = tensor.suggest_memory_format();
   if (!tensor.is_floating_point() || !tensor.is_contiguous(own)) return tensor.contiguous(format);
   Tensor result = empty(tensor.sym_sizes(), tensor.options(), format);

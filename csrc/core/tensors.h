@@ -23,7 +23,7 @@ inline void* target_of(const Tensor& tensor) {
   return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
 }
 
-// `tensor.contiguous(format)`, for a kernel. An image of the other layout is transposed faster.
+// `tensor.contiguous(format)`, for a kernel. Dense tensors in another order are transposed faster.
 Tensor dense_in(const Tensor& tensor, at::MemoryFormat format);
 
 // A new tensor like `model`: with its strides if they leave no gaps, and else in its memory format.
