@@ -31,12 +31,13 @@ def test_shapes(device, batch, channels, taps, index_dtype, dtype):
     assert_matches_formula(torchops.warp, formulas.warp, place(arguments, device, dtype))
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("layout", [padded_rows, strided, transposed])
 @pytest.mark.parametrize("batch", [(), (3,)])
 @pytest.mark.parametrize("count", [2, 50])
 def test_an_input_with_gaps(device, layout, batch, count):
     arguments = {
-        "input": layout(normal(*batch, 40, 19).to(device, torch.float32)),
+        "input": layout(normal(*batch, 40, 36).to(device, torch.float32)),
         "index": torch.randint(40, (*batch, count, 4), device=device),
         "weight": normal(*batch, count, 4).to(device, torch.float32),
     }

@@ -74,13 +74,14 @@ Tensor forward_pass(const Operands& operands, const Operands* tangents = nullptr
   Inputs inputs;
   const Tensor& input = operands.input;
   const int64_t channels = input.size(-1);
-  // A copy pays only if it makes the channels adjacent, and most rows are read.
-  const bool in_place =
-      input.is_cpu() && tangents == nullptr &&
-      (input.stride(-1) == 1 || operands.index.numel() < input.numel() / channels);
+  // A copy pays only if it lets kernels read whole vectors, and most rows are read.
+  const bool sparse = operands.index.numel() < input.numel() / channels;
+  const bool in_place = tangents == nullptr && !input.is_contiguous() &&
+                        (sparse || (input.is_cpu() && input.stride(-1) == 1));
   WarpForward job{describe(inputs, operands, tangents, in_place),
                   target_of(output),
-                  {input.size(-2) * channels, channels, 1}};
+                  {input.size(-2) * channels, channels, 1},
+                  in_place};
   if (in_place)
     std::copy(input.strides().rbegin(), input.strides().rend(), std::rbegin(job.input_strides));
   run_on_device_of(output, job);

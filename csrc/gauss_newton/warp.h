@@ -24,8 +24,10 @@ struct Warp {
 };
 
 struct WarpForward : Warp {
-  void* output;              // [B, N, C]
-  int64_t input_strides[3];  // on the CPU, an input without a tangent need not be dense
+  void* output;  // [B, N, C]
+  // An input without a tangent may have gaps, and need not be aligned then.
+  int64_t input_strides[3];
+  bool has_gaps;
 };
 
 struct WarpBackward : Warp {

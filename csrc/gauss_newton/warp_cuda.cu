@@ -28,11 +28,15 @@ struct Taps {
 
 template <class S, class T, int V>
 __global__ void __launch_bounds__(kPointThreads)
-    warp_forward_kernel(WarpForward args, PointGroups groups) {
+    warp_forward_kernel(const __grid_constant__ WarpForward args, PointGroups groups) {
   const int64_t point = groups.point();
   if (point >= groups.count) return;
   const int64_t problem = groups.problem();
   const Taps<S> first_taps(args, point, problem, 0);
+  // Only single channels are read from an input with gaps. Rows are counted over the batch.
+  const int64_t* strides = args.input_strides;
+  const auto input =
+      Reader<S, T>(args.input) + (V == 1 ? problem * (strides[0] - args.rows * strides[1]) : 0);
 #pragma unroll 2
   for (int64_t c = groups.lane() * V; c < args.channels; c += groups.lanes * V) {
     S sums[V] = {};
@@ -40,7 +44,7 @@ __global__ void __launch_bounds__(kPointThreads)
       S x[kTapsAhead][V];
       TORCHOPS_UNROLL
       for (int t = 0; t < kTapsAhead; ++t)
-        Reader<S, T>(args.input).load(taps.rows[t] * args.channels + c, x[t]);
+        input.load(taps.rows[t] * strides[1] + (V == 1 ? c * strides[2] : c), x[t]);
       TORCHOPS_UNROLL
       for (int i = 0; i < kTapsAhead * V; ++i) {
         if (i / V < count) sums[i % V] += taps.weights[i / V] * x[i / V][i % V];
@@ -106,7 +110,7 @@ __global__ void __launch_bounds__(kPointThreads)
 
 void run(const Gpu& gpu, const WarpForward& args) {
   with_packed_types(
-      args.dtype, args.dual, args.channels % kChannelPack == 0,
+      args.dtype, args.dual, args.channels % kChannelPack == 0 && !args.has_gaps,
       [&](auto scalar, auto type, auto pack) {
         // Each lane takes several packs, which shares its work on the indices.
         const int64_t packs = args.channels / pack;

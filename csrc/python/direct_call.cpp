@@ -189,7 +189,8 @@ py::object direct_call(const std::string& name, const std::vector<std::string>& 
     self.overloads.emplace_back(c10::Dispatcher::singleton().findSchemaOrThrow(
         ("torchops::" + name).c_str(), overload.c_str()));
   }
-  self.method = {self.name.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+  self.method = {self.name.c_str(),
+                 reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
                  METH_FASTCALL | METH_KEYWORDS, self.documentation.c_str()};
   const py::capsule capsule(owned.release(),
                             [](void* data) { delete static_cast<DirectCall*>(data); });
