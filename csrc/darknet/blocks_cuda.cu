@@ -83,24 +83,30 @@ __global__ void __launch_bounds__(kThreads)
 
 constexpr int kPacks = 2;
 
-// Doubles a planar image by whole packs of the result, since its short rows are not whole sectors.
-template <class T, bool Copies>
+// Writes a planar fine image in whole packs, since its short rows are not whole sectors. With a
+// stride of two, a `Paired` thread finds two sources at a time.
+template <class T, bool Paired, bool Copies>
 __global__ void __launch_bounds__(kThreads)
-    double_planes_kernel(int packs, Divisor by_width, Divisor by_period, RealOf<T> scale,
-                         const T* __restrict__ source, T* __restrict__ target) {
+    fine_planes_kernel(int packs, Divisor by_stride, Divisor by_width, Divisor by_period,
+                       RealOf<T> scale, const T* __restrict__ source, T* __restrict__ target) {
   constexpr int V = kPackSize<T>;
+  constexpr int kRun = Paired ? 2 : 1;
+  const int stride = Paired ? 2 : by_stride.divisor;
+  const int period = Copies ? by_period.divisor : 0;
   RealOf<T> values[kPacks][V];
   const int first = blockIdx.x * kPacks * kThreads + threadIdx.x;
   TORCHOPS_UNROLL
-  for (int i = 0; i < kPacks * V / 2; ++i) {
-    int row = min(first + i / (V / 2) * kThreads, packs - 1) * (V / 2) + i % (V / 2);
+  for (int i = 0; i < kPacks * V; i += kRun) {
+    int row = min(first + i / V * kThreads, packs - 1) * (V / kRun) + i % V / kRun;
+    const int dx = Paired ? 0 : by_stride.split(row);
     const int x = by_width.split(row);
-    const int period = Copies ? by_period.divisor : 0;
-    const int cell = static_cast<int>(row / 2U * by_width.divisor) + x;
-    const int left = cell + (3 * by_period.quotient(cell) + 2 * (row & 1)) * period;
-    RealOf<T>* pair = values[2 * i / V] + 2 * i % V;
-    pair[0] = scale * widen(*shifted(source, left));
-    pair[1] = Copies ? scale * widen(*shifted(source, left + period)) : pair[0];
+    const int coarse_row = Paired ? row >> 1 : by_stride.quotient(row);
+    const int cell = coarse_row * by_width.divisor + x;
+    const int place = (row - coarse_row * stride) * stride + dx;
+    const int at = cell + ((stride * stride - 1) * by_period.quotient(cell) + place) * period;
+    RealOf<T>* run = values[i / V] + i % V;
+    run[0] = scale * widen(*shifted(source, at));
+    if (Paired) run[1] = Copies ? scale * widen(*shifted(source, at + period)) : run[0];
   }
   TORCHOPS_UNROLL
   for (int u = 0; u < kPacks; ++u) {
@@ -195,19 +201,22 @@ void run(const Gpu& gpu, const Blocks& args) {
   with_storage(args.dtype, [&](auto type) {
     using T = decltype(type);
     constexpr int V = kPackSize<T>;
-    if (args.rows * args.width * args.inner * args.stride * args.stride > 1 << 30)
-      return launch_blocks<T, 1, 0, false, int64_t>(gpu, args);
+    const int64_t fine = args.rows * args.width * args.inner * args.stride * args.stride;
+    if (fine > 1 << 30) return launch_blocks<T, 1, 0, false, int64_t>(gpu, args);
     if (args.inner % V == 0)
       return args.stride == 2 ? launch_blocks<T, V, 2, false, int>(gpu, args)
                               : launch_blocks<T, V, 0, false, int>(gpu, args);
 
-    const int64_t fine = 4 * args.rows * args.width;
-    if (args.inner == 1 && args.stride == 2 && args.to_fine && fine % V == 0) {
-      return launch(
-          gpu, args.period == 0 ? double_planes_kernel<T, false> : double_planes_kernel<T, true>,
-          {ceil_div(fine / V, kPacks * kThreads), kThreads}, static_cast<int>(fine / V),
-          Divisor(args.width), Divisor(args.period), static_cast<RealOf<T>>(args.scale),
-          static_cast<const T*>(args.source), static_cast<T*>(args.target));
+    if (args.inner == 1 && args.to_fine && fine % V == 0) {
+      return with_flag(args.stride == 2, [&](auto paired) {
+        launch(gpu,
+               args.period == 0 ? fine_planes_kernel<T, paired, false>
+                                : fine_planes_kernel<T, paired, true>,
+               {ceil_div(fine / V, kPacks * kThreads), kThreads}, static_cast<int>(fine / V),
+               Divisor(args.stride), Divisor(args.width), Divisor(args.period),
+               static_cast<RealOf<T>>(args.scale), static_cast<const T*>(args.source),
+               static_cast<T*>(args.target));
+      });
     }
     args.inner == 1 && args.stride == 2 ? launch_blocks<T, 1, 2, true, int>(gpu, args)
                                         : launch_blocks<T, 1, 0, false, int>(gpu, args);
