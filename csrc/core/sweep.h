@@ -11,6 +11,8 @@
 //   prepare(p)                      if it `prepares` its parameters once
 #pragma once
 
+#include <algorithm>
+
 #include "core/access.h"
 #include "core/activation.h"
 #include "core/device.h"
@@ -102,6 +104,11 @@ struct Sweep {
   Spacing spacings[kMost], parameter_spacing;
 
   TORCHOPS_INLINE int64_t columns() const { return channels * inner; }
+
+  bool has_dense_columns() const {
+    return std::all_of(spacings, spacings + kMost,
+                       [](const Spacing& each) { return each.is_dense(); });
+  }
 
   template <class R, int N>
   TORCHOPS_INLINE void store_sums(int64_t channel, const R (&totals)[N]) const {

@@ -2,14 +2,17 @@
 
 namespace torchops::detail {
 
+bool is_dense(const Sweep& sweep) {
+  return sweep.parameter_spacing.is_dense() && sweep.has_dense_columns();
+}
+
 bool allows_packs(const Sweep& sweep, int pack) {
   const auto aligned = [&](const void* data, DType dtype) {
     return reinterpret_cast<uintptr_t>(data) % std::min(pack * size_of(dtype), kPackBytes) == 0;
   };
-  if (!sweep.parameter_spacing.is_dense()) return false;
+  if (!is_dense(sweep)) return false;
   for (int n = 0; n < Sweep::kMost; ++n) {
-    if (!sweep.spacings[n].is_dense() || !aligned(sweep.inputs[n].data, sweep.dtype) ||
-        !aligned(sweep.outputs[n].data, sweep.dtype))
+    if (!aligned(sweep.inputs[n].data, sweep.dtype) || !aligned(sweep.outputs[n].data, sweep.dtype))
       return false;
     const auto& parameter = sweep.parameters[n];
     if (parameter.data == nullptr) continue;

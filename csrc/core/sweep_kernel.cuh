@@ -92,14 +92,14 @@ __device__ __forceinline__ int64_t channel_of(const Sweep& sweep, const GpuTilin
 }
 
 // A pack holds adjacent channels from `at` on, or else two, with `in_first` columns in the first.
-template <class T, int N, int V, class R>
+template <class T, int N, bool Spaced = false, int V, class R>
 __device__ __forceinline__ void read_parameters(const Sweep& sweep, int64_t at, int in_first,
                                                 R (&values)[V][slots(N)]) {
   TORCHOPS_UNROLL
   for (int n = 0; n < N; ++n) {
     R loaded[V] = {};
     const auto load = [&](const auto& reader) {
-      if (V == 1 && n == 0) return reader.load(sweep.parameter_spacing.offset(at), loaded);
+      if (Spaced && n == 0) return reader.load(sweep.parameter_spacing.offset(at), loaded);
       if (V == 1 || sweep.inner == 1) return reader.load(at, loaded);
       const R first = reader[at];
       const R second = reader[at + (in_first < V)];
@@ -115,10 +115,10 @@ __device__ __forceinline__ void read_parameters(const Sweep& sweep, int64_t at, 
   }
 }
 
-template <class T, class Map, int V, class R>
+template <class T, bool Spaced = false, class Map, int V, class R>
 __device__ __forceinline__ void load_parameters(const MapSweep<Map>& job, int64_t at, int in_first,
                                                 R (&values)[V][slots(Map::parameters)]) {
-  read_parameters<T, Map::parameters>(job.sweep, at, in_first, values);
+  read_parameters<T, Map::parameters, Spaced>(job.sweep, at, in_first, values);
   if constexpr (Map::prepares) {
     TORCHOPS_UNROLL
     for (int v = 0; v < V; ++v) job.map.prepare(values[v]);
@@ -180,7 +180,8 @@ __device__ __forceinline__ void reduce_block(const Map& map, const Sweep& sweep,
   }
 }
 
-template <class Map, class T, int V>
+// Only a `Spaced` instance, which takes single elements, reads operands whose spacing is not dense.
+template <class Map, class T, int V, bool Spaced>
 __global__ void __launch_bounds__(kSweepThreads)
     sweep_kernel(const __grid_constant__ MapSweep<Map> job,
                  const __grid_constant__ GpuTiling tiling, RealOf<T>* partials) {
@@ -215,7 +216,7 @@ __global__ void __launch_bounds__(kSweepThreads)
     int64_t offsets[Map::inputs];
     TORCHOPS_UNROLL
     for (int n = 0; n < Map::inputs; ++n)
-      offsets[n] = V == 1 && !kHasParts<Map> ? sweep.spacings[n].offset(column) : column;
+      offsets[n] = Spaced ? sweep.spacings[n].offset(column) : column;
     const auto load = [&](int row) {
       TORCHOPS_UNROLL
       for (int n = 0; n < Map::inputs; ++n) {
@@ -231,7 +232,7 @@ __global__ void __launch_bounds__(kSweepThreads)
     if constexpr (Map::parameters > 0) {
       const int64_t channel = channel_of(sweep, tiling, column);
       const auto in_first = static_cast<int>(min((channel + 1) * sweep.inner - column, int64_t{V}));
-      load_parameters<T>(job, group * sweep.channels + channel, in_first, parameters);
+      load_parameters<T, Spaced>(job, group * sweep.channels + channel, in_first, parameters);
     }
 #pragma unroll 1
     for (int row = y; row < rows;) {
@@ -300,6 +301,7 @@ struct SweepShape {
 };
 
 GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape);
+bool is_dense(const Sweep& sweep);
 bool allows_packs(const Sweep& sweep, int pack);
 bool has_packed_rows(const Sweep& sweep, int pack);
 
@@ -307,7 +309,9 @@ template <class Map, class T, int V>
 void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_columns) {
   using R = RealOf<T>;
   const Sweep& sweep = job.sweep;
-  const auto kernel = sweep_kernel<Map, T, V>;
+  constexpr bool kMayBeSpaced = V == 1 && !kHasParts<Map>;
+  const auto kernel =
+      is_dense(sweep) ? sweep_kernel<Map, T, V, false> : sweep_kernel<Map, T, V, kMayBeSpaced>;
   const size_t shared = job.summing ? sizeof(R) * Map::sums * kSweepThreads * V : 0;
   const bool large =
       sweep.groups * sweep.rows * sweep.columns() > gpu.multiprocessors * kSweepThreads * V;

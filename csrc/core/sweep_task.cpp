@@ -52,9 +52,7 @@ CpuTiling CpuTiling::of(const Sweep& sweep, int operands, bool has_parameters) {
   };
   const bool dense_outputs = std::all_of(sweep.outputs, std::end(sweep.outputs), whole);
   const bool dense = dense_outputs && std::all_of(sweep.inputs, std::end(sweep.inputs), whole);
-  const bool readable = sweep.dtype != DType::float16 &&
-                        std::all_of(sweep.spacings, std::end(sweep.spacings),
-                                    [](const Spacing& spacing) { return spacing.is_dense(); });
+  const bool readable = sweep.dtype != DType::float16 && sweep.has_dense_columns();
   // A row's last elements that fill no half vector are mapped one at a time.
   const int64_t bytes = columns * size_of(sweep.dtype);
   const bool row_by_row =
