@@ -82,6 +82,7 @@ def test_modes_and_subclasses_see_the_call():
     assert type(ops.suppress(IMAGE.as_subclass(Tagged), 0.5)) is Tagged
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_still_finds_the_operators():
     def halve(x: torch.Tensor) -> torch.Tensor:

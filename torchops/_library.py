@@ -40,7 +40,8 @@ def shorten_calls(name: str) -> None:
     for overload, suffix in zip(overloads.values(), suffixes, strict=True):
         overload._op = library.direct_call(name, [suffix], overload._op)
     packet._op = library.direct_call(name, suffixes, packet._op)
-    torch.jit._builtins._register_builtin(packet._op, f"torchops::{name}")
+    if hasattr(torch.jit, "script"):  # TorchScript knows an operator by this function
+        torch.jit._builtins._register_builtin(packet._op, f"torchops::{name}")
 
 
 BUILD = read_build()
