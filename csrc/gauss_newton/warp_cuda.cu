@@ -26,17 +26,21 @@ struct Taps {
   }
 };
 
-template <class S, class T, int V>
+// `Gaps` is a kernel of its own, as strides would slow a dense input by up to a quarter.
+template <class S, class T, int V, bool Gaps>
 __global__ void __launch_bounds__(kPointThreads)
-    warp_forward_kernel(const __grid_constant__ WarpForward args, PointGroups groups) {
+    warp_forward_kernel(WarpForward args, PointGroups groups) {
   const int64_t point = groups.point();
   if (point >= groups.count) return;
   const int64_t problem = groups.problem();
   const Taps<S> first_taps(args, point, problem, 0);
-  // Only single channels are read from an input with gaps. Rows are counted over the batch.
-  const int64_t* strides = args.input_strides;
-  const auto input =
-      Reader<S, T>(args.input) + (V == 1 ? problem * (strides[0] - args.rows * strides[1]) : 0);
+  // Rows are counted over the batch.
+  const auto offset = [&](int64_t row, int64_t channel) {
+    if constexpr (!Gaps) return row * args.channels + channel;
+    const auto& strides = args.input_strides;
+    return problem * strides[0] + (row - problem * args.rows) * strides[1] + channel * strides[2];
+  };
+
 #pragma unroll 2
   for (int64_t c = groups.lane() * V; c < args.channels; c += groups.lanes * V) {
     S sums[V] = {};
@@ -44,7 +48,7 @@ __global__ void __launch_bounds__(kPointThreads)
       S x[kTapsAhead][V];
       TORCHOPS_UNROLL
       for (int t = 0; t < kTapsAhead; ++t)
-        input.load(taps.rows[t] * strides[1] + (V == 1 ? c * strides[2] : c), x[t]);
+        Reader<S, T>(args.input).load(offset(taps.rows[t], c), x[t]);
       TORCHOPS_UNROLL
       for (int i = 0; i < kTapsAhead * V; ++i) {
         if (i / V < count) sums[i % V] += taps.weights[i / V] * x[i / V][i % V];
@@ -117,8 +121,13 @@ void run(const Gpu& gpu, const WarpForward& args) {
         const PointGroups groups(
             args.batch, args.points,
             packs <= 4 ? packs : std::max<int64_t>(packs / 4, pack == 1 && packs <= 8 ? 1 : 4));
-        launch(gpu, warp_forward_kernel<decltype(scalar), decltype(type), pack>, groups.grid(),
-               args, groups);
+        using S = decltype(scalar);
+        using T = decltype(type);
+        constexpr bool kReadsGaps = pack == 1 && std::is_floating_point_v<S>;
+        launch(gpu,
+               args.has_gaps ? warp_forward_kernel<S, T, pack, kReadsGaps>
+                             : warp_forward_kernel<S, T, pack, false>,
+               groups.grid(), args, groups);
       });
 }
 
