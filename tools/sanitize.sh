@@ -4,6 +4,9 @@
 set -eu
 copy=build/sanitize
 mkdir -p $copy
+# Only the objects stay, or a source that the checkout has lost would still be compiled.
+find $copy -mindepth 1 -maxdepth 1 ! -name build -exec rm -rf {} +
+
 git ls-files --cached --others --exclude-standard | xargs cp --parents --preserve=timestamps -t $copy
 cd $copy
 
