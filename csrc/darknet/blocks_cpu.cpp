@@ -35,9 +35,15 @@ TORCHOPS_INLINE void map_row(const Blocks& args, int64_t row, Stride stride, Inn
       }
     }
   };
+  // Where nothing is reordered, the fine rows are equal, and the first is copied.
+  const bool repeats = args.to_fine && copy == 0;
   const auto each = [&](const auto& body) {
     for (int dy = 0; dy < stride; ++dy) {
       const int64_t line = (row * stride + dy) * count * stride;
+      if (repeats && dy > 0) {
+        std::copy_n(target + line - count * stride, count * stride, target + line);
+        continue;
+      }
       each_cell(
           [&](int64_t x, int dx, int64_t c) {
             body(line + (x * stride + dx) * inner + c,
