@@ -12,10 +12,17 @@ constexpr int kColumns = 256;
 constexpr int kFewestColumns = 32;
 constexpr int kTileElements = 16384;
 
+// Rounds up to whole vectors, since a few single exponentials cost as much as the rest of a row.
+int64_t padded(int64_t columns) {
+  constexpr int64_t kLanes = 16;
+  return columns < kLanes ? columns : round_up(columns, kLanes);
+}
+
 template <int Pass, class T>
 using ScalarOf = typename Row<Pass, T, T, 1, true>::S;
 
-// One segment of adjacent softmaxes, a row of columns at a time. `weights` has room for them all.
+// One segment of adjacent softmaxes, a row of columns at a time. `weights` has room for them all,
+// in padded rows.
 template <int Pass, bool Logarithm, class T>
 TORCHOPS_INLINE void run_columns(const SegmentedSoftmax& args, int64_t first, int length,
                                  int columns, ScalarOf<Pass, T>* weights) {
@@ -25,23 +32,30 @@ TORCHOPS_INLINE void run_columns(const SegmentedSoftmax& args, int64_t first, in
   const Reader<S, T, true> x(args.x);
   const T* grad_y = static_cast<const T*>(args.grad_y);
   const int64_t inner = args.inner;
+  const auto pitch = static_cast<int>(padded(columns));
   const auto each = [&](const auto& body) {
     for (int64_t i = 0, at = first; i < length; ++i, at += inner)
-      VectorTeam::each(columns, [&](int c) { body(c, at + c, weights[i * columns + c]); });
+      VectorTeam::each(columns, [&](int c) { body(c, at + c, weights[i * pitch + c]); });
   };
   R largest[kColumns];
   S totals[kColumns];
   S inverses[kColumns];
-  VectorTeam::each(columns, [&](int c) {
+  VectorTeam::each(pitch, [&](int c) {
     largest[c] = -infinity<R>();
     totals[c] = {};
   });
-  each([&](int c, int64_t at, S& /*weight*/) { largest[c] = greater(largest[c], primal(x[at])); });
   each([&](int c, int64_t at, S& weight) {
-    S value = exp(formula.logit(x[at], largest[c]));
+    S value = x[at];
     weight = value;
-    totals[c] += value;
+    largest[c] = greater(largest[c], primal(value));
   });
+  for (S* row = weights; row < weights + int64_t{length} * pitch; row += pitch) {
+    VectorTeam::each(pitch, [&](int c) {
+      S value = exp(formula.logit(row[c], largest[c]));
+      row[c] = value;
+      totals[c] += value;
+    });
+  }
   VectorTeam::each(columns, [&](int c) {
     inverses[c] = reciprocal(totals[c]);
     if (Logarithm) totals[c] = log(totals[c]);
@@ -80,7 +94,7 @@ void run_planes(const SegmentedSoftmax& args) {
   const int64_t cost = 4 * width * (args.length / args.segments);
   with_flag(args.formula.logarithm, [&](auto logarithm) {
     vectorized_ranges(args.outer * args.segments * tiles, cost, [&](int64_t begin, int64_t end) {
-      const std::unique_ptr<ScalarOf<Pass, T>[]> weights(new ScalarOf<Pass, T>[longest * width]);
+      std::vector<ScalarOf<Pass, T>> weights(longest * padded(width));
       for (int64_t task = begin; task < end; ++task) {
         const int64_t run = tiles == 1 ? task : task / tiles;
         const int64_t column = (task - run * tiles) * width;
@@ -88,7 +102,7 @@ void run_planes(const SegmentedSoftmax& args) {
         run_columns<Pass, decltype(logarithm)::value, T>(
             args, (run / args.segments * args.length + args.begin(segment)) * args.inner + column,
             args.end(segment) - args.begin(segment),
-            static_cast<int>(std::min(width, args.inner - column)), weights.get());
+            static_cast<int>(std::min(width, args.inner - column)), weights.data());
       }
     });
   });
