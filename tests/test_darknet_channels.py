@@ -115,6 +115,16 @@ def test_long_channels(device, shape, layout, dtype):
     check_laid_out("batch_norm_act", arguments, device, layout, dtype)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("channels", [65, 2101])
+def test_sums_of_many_adjacent_channels_on_the_cpu(channels, dtype):
+    cpu = torch.device("cpu")
+    arguments = table.batch_norm_arguments(3, channels, 5, 7) | {"activation": "leaky"}
+    check_laid_out("batch_norm_act", arguments, cpu, "last", dtype)
+    arguments = table.gated_arguments(False, 3, channels, 5, 7)
+    check_laid_out("scale_channels", arguments, cpu, "last", dtype)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("shape", "layout", "dtype", "residual"),

@@ -72,7 +72,7 @@ TORCHOPS_INLINE void each_element(const Map& shared_map, const SweepTask<R>& tas
 }
 
 // Maps a run, with the activation that activated(map, i, inputs, parameters) gives.
-template <class T, class R, class Map, class Activate>
+template <class T, bool Writes = true, class R, class Map, class Activate>
 TORCHOPS_INLINE void map_run(const Map& shared_map, const SweepTask<R>& task, int64_t count,
                              const Activate& activated) {
   each_element<T>(
@@ -84,7 +84,7 @@ TORCHOPS_INLINE void map_run(const Map& shared_map, const SweepTask<R>& task, in
             R terms[slots(Map::sums)];
             map(x, p, activated(map, i, x, p), y, terms);
             TORCHOPS_UNROLL
-            for (int n = 0; n < Map::outputs; ++n) put(outputs.at[n][i], y[n]);
+            for (int n = 0; n < Writes * Map::outputs; ++n) put(outputs.at[n][i], y[n]);
             TORCHOPS_UNROLL
             for (int n = 0; n < Map::sums; ++n) sums.at[n][i] += terms[n];
           });
@@ -96,22 +96,30 @@ TORCHOPS_INLINE void map_run(const Map& shared_map, const SweepTask<R>& task, in
 template <class T, class Map>
 bool try_inlined(const Map& map, const std::optional<Rectifier>& rectifier,
                  const SweepTask<float>& task, int64_t count) {
-  const auto map_with = [&](const auto& function) __attribute__((always_inline)) {
-    map_run<T>(map, task, count,
-               [function](const Map& own, int64_t /*i*/, const float* x, const float* p)
-                   __attribute__((always_inline)) { return function(own.argument(x, p)); });
+  const auto map_with = [&](const auto& function, auto writes) __attribute__((always_inline)) {
+    map_run<T, decltype(writes)::value>(
+        map, task, count,
+        [function](const Map& own, int64_t /*i*/, const float* x, const float* p)
+            __attribute__((always_inline)) { return function(own.argument(x, p)); });
   };
   if (rectifier) {
-    vectorized([&](auto /*bytes*/) { map_with(*rectifier); });
+    // Beside so little arithmetic, it pays to leave out results that nobody wants.
+    constexpr bool kMaySumOnly = Map::sums > 0 && Map::outputs > 0;
+    if (kMaySumOnly && !task.writes()) {
+      vectorized([&](auto /*bytes*/) { map_with(*rectifier, std::bool_constant<!kMaySumOnly>{}); });
+    } else {
+      vectorized([&](auto /*bytes*/) { map_with(*rectifier, std::true_type{}); });
+    }
     return true;
   }
   if constexpr (Map::order < 2 && std::is_same_v<T, float>) {
     const auto inline_curve = [&](const auto& curve) {
       vectorized([&](auto bytes) {
         if constexpr (decltype(bytes)::value > 16) {
-          map_with([curve](float x) __attribute__((always_inline)) {
+          const auto function = [curve](float x) __attribute__((always_inline)) {
             return Activated<float>::of<Map::order>(curve, x);
-          });
+          };
+          map_with(function, std::true_type{});
         }
       });
     };
@@ -157,26 +165,33 @@ void sweep_run(const Map& map, const std::optional<Rectifier>& rectifier, SweepT
   }
 }
 
-template <class R, class Map>
+// Channels that are single columns lie in one tile each, and are added `Most` at a time.
+template <int64_t Most, class R, class Map>
 void finish_sums(const MapSweep<Map>& job, const PartialSums& layout, const R* partials) {
   const Sweep& sweep = job.sweep;
   const int64_t cost = layout.splits * Map::sums * (1 + sweep.inner / layout.tile_columns);
   parallel_ranges(sweep.groups * sweep.channels, cost, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
+    for (int64_t i = begin; i < end;) {
       const int64_t group = sweep.groups == 1 ? 0 : i / sweep.channels;
       const int64_t channel = i - group * sweep.channels;
       const int64_t first = layout.first_tile(sweep, channel);
-      const int64_t last = sweep.inner == 1 ? first : layout.last_tile(sweep, channel);
-      double wide[Map::sums] = {};
+      const int64_t last = Most > 1 ? first : layout.last_tile(sweep, channel);
+      const int64_t count = Most == 1 ? 1
+                                      : std::min({Most, end - i, sweep.channels - channel,
+                                                  (first + 1) * layout.tile_columns - channel});
+      double wide[Most * Map::sums];
+      std::fill_n(wide, count * Map::sums, 0);
       for (int64_t split = 0; split < layout.splits; ++split) {
         for (int64_t tile = first; tile <= last; ++tile) {
-          for (int n = 0; n < Map::sums; ++n)
-            wide[n] += partials[layout.at(group, split, tile, channel) * Map::sums + n];
+          const R* terms = partials + layout.at(group, split, tile, channel) * Map::sums;
+          for (int64_t n = 0; n < count * Map::sums; ++n) wide[n] += terms[n];
         }
       }
-      R totals[Map::sums];
-      std::copy_n(wide, Map::sums, totals);
-      job.map.finish(sweep, i, totals);
+      for (int64_t n = 0; n < count; ++n) {
+        R totals[Map::sums];
+        std::copy_n(wide + n * Map::sums, Map::sums, totals);
+        job.map.finish(sweep, i++, totals);
+      }
     }
   });
 }
@@ -212,7 +227,9 @@ void run(Cpu /*device*/, const MapSweep<Map>& job) {
           for (int64_t i = begin; i < end; ++i) task.run(i, partials.get(), prepare, loop);
         });
     if constexpr (Map::sums > 0) {
-      if (job.summing) detail::finish_sums(job, layout, partials.get());
+      if (!job.summing) return;
+      sweep.inner == 1 ? detail::finish_sums<64>(job, layout, partials.get())
+                       : detail::finish_sums<1>(job, layout, partials.get());
     }
   });
 }

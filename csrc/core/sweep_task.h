@@ -39,6 +39,11 @@ class SweepTask {
   // `order`.
   void activate(Activation kind, int order, int64_t count);
 
+  bool writes() const {
+    return std::any_of(sweep_.outputs, sweep_.outputs + counts_.outputs,
+                       [](const auto& output) { return output.data != nullptr; });
+  }
+
   const void* inputs[Sweep::kMost];
   void* outputs[Sweep::kMost];
   R* parameters[Sweep::kMost];
