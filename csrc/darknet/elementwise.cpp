@@ -143,10 +143,10 @@ Tensor add_activate(const Tensor& a, const Tensor& b, const Tensor& c, Name acti
 // With nothing to fuse or to convert, ATen's product already runs at the speed of a CPU's memory.
 Tensor scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
   static const Call fused("_scale_channels");
-  const bool linear = gated(x, gate, activation).formula.activation == Activation::linear;
   const bool recorded = at::GradMode::is_enabled() && (x.requires_grad() || gate.requires_grad());
-  if (linear && !recorded && x.is_cpu() && x.scalar_type() == real_type(x) &&
-      x.is_contiguous(x.suggest_memory_format()))
+  if (!recorded && x.is_cpu() &&
+      gated(x, gate, activation).formula.activation == Activation::linear &&
+      x.scalar_type() == real_type(x) && x.is_contiguous(x.suggest_memory_format()))
     return x.mul(gate);
   return fused(x, gate, std::string(activation))[0];
 }
