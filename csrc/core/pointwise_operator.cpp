@@ -111,7 +111,6 @@ void PointwiseCall::sweep(Launch launch, const Roles& roles) const {
     if (placement) sweep.parameter_spacing = placement->spacing;
     return placement ? held.as_is(each) : held.dense(each);
   });
-
   fill(sweep.outputs, roles.outputs, target_of);
   fill(sweep.sums, roles.sums, target_of);
   launch(sweep);

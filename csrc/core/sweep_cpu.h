@@ -219,7 +219,7 @@ void run(Cpu /*device*/, const MapSweep<Map>& job) {
           };
           const typename SweepTask<R>::Loop loop = [&](int64_t count) {
             if constexpr (std::is_same_v<R, float>) {
-              if (tiling.in_bfloat16)
+              if (tiling.in_place && sweep.dtype == DType::bfloat16)
                 return detail::sweep_run<BFloat16>(job.map, rectifier, task, count);
             }
             detail::sweep_run<R>(job.map, rectifier, task, count);

@@ -65,11 +65,7 @@ CpuTiling CpuTiling::of(const Sweep& sweep, int operands, bool has_parameters) {
       std::max(ceil_div(sweep.rows / merged, ceil_div(kTasks, others)), kGrain / (merged * tile));
   const int64_t task_rows = std::min(std::min(runs, kMostRuns) * merged, sweep.rows);
   const bool in_place = readable && (dense || row_by_row || merged == 1);
-  return {merged,
-          task_rows,
-          PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)),
-          in_place,
-          in_place && sweep.dtype == DType::bfloat16,
+  return {merged, task_rows, PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)), in_place,
           row_by_row && merged > 1};
 }
 

@@ -14,7 +14,7 @@ struct CpuTiling {
   PartialSums partials;
   // Loops read and write reals, which may be copies, or else bfloat16 where it lies. float16 is
   // always copied, since only a loop of its own converts it in hardware.
-  bool in_place, in_bfloat16;
+  bool in_place;
   bool row_by_row;  // whether merged rows stay apart
 
   static CpuTiling of(const Sweep& sweep, int operands, bool has_parameters);

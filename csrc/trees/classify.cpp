@@ -94,7 +94,6 @@ Tensors node_classify(const Tensor& states, const Tensor& weight, const Tensor& 
   check.rank("weight", weight, 2, 2, "[classes, d]");
   check.that(weight.sym_size(0) > 0, "expected a weight with at least one class, but got ",
              weight.sym_sizes());
-
   check.shape("bias", bias, {weight.sym_size(0)}, "[classes]");
   check.parameter_dtype("bias", bias, states);
   check_target(target, states.sym_size(0), weight.sym_size(0), states.scalar_type());
