@@ -170,6 +170,7 @@ MAPPED_ARGUMENTS = {
     "softmax": ("x",),
     "tree_softmax": ("x",),
     "reorg": ("x",),
+    "flatten": ("x",),
     "batch_norm_act": ("x", "weight"),
     "channel_moments": ("x",),
     "lstm_layer": ("input", "weight_hh"),
@@ -190,7 +191,7 @@ def test_vmap_reaches_the_kernel_and_its_backward(operator, device):
     mapped = torch.func.vmap(call, in_dims=1)(stacked)
     with Recorder() as recorder:
         gradients = torch.autograd.grad(mapped.square().sum(), leaves)
-    assert recorder.calls
+    assert bool(recorder.calls) == ("backward_kernels" not in operator.exempt)
     looped = torch.stack([call({k: v[:, i] for k, v in stacked.items()}) for i in range(3)])
     expected = torch.autograd.grad(looped.square().sum(), leaves)
     for actual, wanted in zip((mapped, *gradients), (looped, *expected), strict=True):
