@@ -174,14 +174,29 @@ MAPPED_ARGUMENTS = {
     "batch_norm_act": ("x", "weight"),
     "channel_moments": ("x",),
     "lstm_layer": ("input", "weight_hh"),
+    "tensor_compose": ("left", "right"),
+}
+# The same for an ensemble, whose kernel is called once for each member.
+MAPPED_PARAMETERS = {
+    "lstm_gates": ("cell", "bias"),
+    "conv_lstm_gates": ("gates", "bias", "peephole"),
     "tensor_compose": ("left", "tensor"),
 }
 
 
 @operators_where(lambda operator: operator.name in MAPPED_ARGUMENTS)
 def test_vmap_reaches_the_kernel_and_its_backward(operator, device):
+    check_mapping(operator, device, MAPPED_ARGUMENTS[operator.name])
+
+
+@operators_where(lambda operator: operator.name in MAPPED_PARAMETERS)
+def test_vmap_over_parameters_reaches_them_too(operator, device):
+    check_mapping(operator, device, MAPPED_PARAMETERS[operator.name])
+
+
+def check_mapping(operator, device, mapped_names):
     samples = [operator.arguments(device, torch.float64) for _ in range(3)]
-    names = [name for name in MAPPED_ARGUMENTS[operator.name] if name in tensors_in(samples[0])]
+    names = [name for name in mapped_names if name in tensors_in(samples[0])]
     stacked = {name: torch.stack([sample[name] for sample in samples], dim=1) for name in names}
     leaves = [tensor.requires_grad_() for tensor in stacked.values() if tensor.is_floating_point()]
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "core/access.h"
@@ -129,6 +130,35 @@ struct SpacedRows {
   void scatter(const R* source, void* target, DType dtype) const;
 };
 
+// Memory that starts on a cache line, since a vector that straddles two takes twice as long to
+// store. A little of it lies in the object, which spares small calls the allocator.
+template <class R, int InlineBytes>
+class Scratch {
+ public:
+  Scratch() {}  // NOLINT(modernize-use-equals-default): that would let `inline_` be zeroed
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  R* data() const { return data_; }
+  int64_t capacity() const { return capacity_; }
+
+  // The contents are lost.
+  void resize(int64_t count) {
+    capacity_ = count;
+    data_ = inline_;
+    if (count * sizeof(R) <= InlineBytes) return;
+    constexpr int64_t kLine = 64 / sizeof(R);
+    heap_.reset(new R[count + kLine]);
+    data_ = heap_.get() + (-reinterpret_cast<uintptr_t>(heap_.get()) / sizeof(R)) % kLine;
+  }
+
+ private:
+  alignas(64) R inline_[InlineBytes / sizeof(R)];
+  std::unique_ptr<R[]> heap_;
+  R* data_ = nullptr;
+  int64_t capacity_ = -1;
+};
+
 // Presents a short run of a tensor as reals, in place if it has that type, so that loops are
 // compiled for no other type and test no pointer. An absent tensor reads as zeros.
 template <class R>
@@ -157,34 +187,33 @@ class Staging {
 
   __attribute__((noinline)) void commit(void* data, DType dtype, int64_t first, int64_t count) {
     if (data == nullptr || dtype == kDTypeOf<R>) return;
-    convert(start_, advance(data, dtype, first), dtype, count);
+    convert(scratch_.data(), advance(data, dtype, first), dtype, count);
   }
 
   // The same three for rows that lie apart.
   const R* read(const void* data, DType dtype, int64_t first, const SpacedRows& run) {
     if (data == nullptr || run.is_dense()) return read(data, dtype, first, run.size());
     run.gather(advance(data, dtype, first), dtype, reserve(run.size()));
-    return start_;
+    return scratch_.data();
   }
   R* target(void* data, DType dtype, int64_t first, const SpacedRows& run) {
     return target(run.is_dense() ? data : nullptr, dtype, first, run.size());
   }
   void commit(void* data, DType dtype, int64_t first, const SpacedRows& run) {
     if (data == nullptr || run.is_dense()) return commit(data, dtype, first, run.size());
-    run.scatter(start_, advance(data, dtype, first), dtype);
+    run.scatter(scratch_.data(), advance(data, dtype, first), dtype);
   }
 
  private:
-  // A vector that straddles two cache lines takes twice as long to store.
   R* reserve(int64_t count) {
-    constexpr int64_t kLine = 64 / sizeof(R);
-    if (static_cast<int64_t>(buffer_.size()) < count + kLine) buffer_.assign(count + kLine, 0);
-    start_ = buffer_.data() + (-reinterpret_cast<uintptr_t>(buffer_.data()) / sizeof(R)) % kLine;
-    return start_;
+    if (scratch_.capacity() < count) {
+      scratch_.resize(count);
+      std::fill_n(scratch_.data(), count, 0);
+    }
+    return scratch_.data();
   }
 
-  std::vector<R> buffer_;
-  R* start_ = nullptr;
+  Scratch<R, 64> scratch_;
 };
 
 template <class S>

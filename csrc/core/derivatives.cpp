@@ -1,6 +1,7 @@
 #include "core/derivatives.h"
 
 #include <ATen/ops/zeros_like.h>
+#include <c10/util/bit_cast.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -123,12 +124,17 @@ struct Backward : torch::autograd::Function<Backward> {
   static constexpr bool is_traceable = true;
   // A larger table would be too large for the allocator's quickest path.
   static constexpr size_t kUsualSettings = 4;
-  static constexpr int64_t kMostOperators = 1 << 16;
+
+  // Each entry in the context's table takes time, so this is a single one.
+  struct Header {
+    uint64_t id : 12, output_bits : kMostReturns, input_bits : kMostArguments;
+  };
 
   static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/,
                                const Invocation* call) {
     save(*context, *call);
     variable_list outputs;
+    outputs.reserve(call->results.size());
     for (int i = 0; i < static_cast<int>(call->results.size()); ++i) {
       if (wants(call->output_bits, i)) outputs.push_back(call->results[i]);
     }
@@ -165,8 +171,9 @@ struct Backward : torch::autograd::Function<Backward> {
     }
     context.save_for_backward(std::move(saved));
     context.set_materialize_grads(false);
-    context.saved_data["#inputs"] = call.input_bits;
-    context.saved_data["#outputs and id"] = call.output_bits * kMostOperators + op.id;
+    const Header header{static_cast<uint64_t>(op.id), static_cast<uint64_t>(call.output_bits),
+                        static_cast<uint64_t>(call.input_bits)};
+    context.saved_data[""] = c10::bit_cast<int64_t>(header);
   }
 
   // With no backward operator, the reference is differentiated, which needs every argument.
@@ -198,10 +205,9 @@ struct Backward : torch::autograd::Function<Backward> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
-    const int64_t outputs_and_id = context->saved_data["#outputs and id"].toInt();
-    const Operator& op = operator_with_id(outputs_and_id % kMostOperators);
-    const int64_t input_bits = context->saved_data["#inputs"].toInt();
-    const int64_t output_bits = outputs_and_id / kMostOperators;
+    const auto [id, output_bits, input_bits] =
+        c10::bit_cast<Header>(context->saved_data[""].toInt());
+    const Operator& op = operator_with_id(id);
 
     Tensors gradients(op.returns().size());
     for (int i = 0, next = 0; i < static_cast<int>(gradients.size()); ++i) {
@@ -247,7 +253,34 @@ struct Backward : torch::autograd::Function<Backward> {
   }
 };
 
+Tensors run_below_autograd(const Operator& op, c10::DispatchKeySet keys,
+                           const c10::IValue* arguments) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const c10::DispatchKey next = keys.highestPriorityTypeId();
+  if (next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA)
+    return run_kernel(op, arguments);
+  Stack call(arguments, arguments + op.arguments().size());
+  op.handle.redispatchBoxed(keys, &call);
+  Tensors results;
+  for (const c10::IValue& result : call) results.push_back(tensor_of(result));
+  return results;
+}
+
 }  // namespace
+}  // namespace torchops
+
+// PyTorch's own version demangles the node's name at every call, which costs as much as all the
+// rest of a small backward's bookkeeping.
+template <>
+torch::autograd::variable_list torch::autograd::CppNode<torchops::Backward>::apply(
+    variable_list&& inputs) {
+  static const std::string own_name = name();
+  const std::lock_guard<std::mutex> lock(mutex_);
+  return CppNode_apply_functional<torchops::Backward>(std::move(inputs), ctx_, is_variable_input_,
+                                                      output_info_, own_name);
+}
+
+namespace torchops {
 
 bool carries_gradient(const Operator& op, int output) {
   return op.backward == nullptr ||
@@ -291,17 +324,8 @@ void run_autograd(const Operator& op, c10::DispatchKeySet keys, Stack& stack) {
     }
     if (recording && tensor.requires_grad()) tracked |= bit(i);
   }
-  const auto redispatch = [&](Stack& call) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    op.handle.redispatchBoxed(keys & c10::after_autograd_keyset, &call);
-  };
-  if (tracked == 0) return redispatch(stack);
-
-  Stack call(arguments, arguments + count);
-  redispatch(call);
-  Tensors results;
-  for (const c10::IValue& result : call) results.push_back(tensor_of(result));
-  record(op, arguments, tracked, results);
+  Tensors results = run_below_autograd(op, keys & c10::after_autograd_keyset, arguments);
+  if (tracked != 0) record(op, arguments, tracked, results);
   replace_arguments(op, stack, std::move(results));
 }
 

@@ -17,7 +17,9 @@ struct Source {
 };
 
 // How vmap reaches a kernel, as the methods of `Definition` describe.
-enum class Mapping : uint8_t { composed, batching, broadcasting, channels, samples };
+enum class Mapping : uint8_t { composed, batching, broadcasting, channels };
+
+constexpr size_t kMostArguments = 36, kMostReturns = 16;
 
 struct Operator {
   int64_t id;
@@ -28,6 +30,7 @@ struct Operator {
   Mapping mapping = Mapping::composed;
   int batched = 0;  // how many of the first arguments lead with the results' batch dimension
   int unbatched_rank = 0;
+  bool maps_samples = false;  // where `mapping` does not serve
 
   bool takes_wanted = false;  // as its last argument
   bool follows_autocast = false;
@@ -56,6 +59,7 @@ Tensors dispatch(const Operator& op, Stack& stack);
 
 bool carries_gradient(const Operator& op, int output);
 
+Tensors run_kernel(const Operator& op, const c10::IValue* arguments);
 Tensors run_reference(const Operator& op, const c10::IValue* arguments);
 
 // Gives `results` their history, from the arguments whose bit is set in `tracked`.

@@ -142,10 +142,7 @@ DispatchKeySet suspended_autocast(const Operator& op) {
 }
 
 void run_backend(const Operator& op, DispatchKeySet /*keys*/, Stack& stack) {
-  const c10::IValue* arguments = arguments_of(op, stack);
-  check_wanted(op, arguments);
-  const c10::OptionalDeviceGuard guard(common_device(op, arguments));
-  replace_arguments(op, stack, op.kernel(arguments));
+  replace_arguments(op, stack, run_kernel(op, arguments_of(op, stack)));
 }
 
 void run_composed(const Operator& op, DispatchKeySet /*keys*/, Stack& stack) {
@@ -228,6 +225,9 @@ Operator& declare(torch::Library& library, const char* schema, Kernel kernel, Ke
     TORCH_CHECK(!*function || function->arity() == parsed.arguments().size(), name,
                 ": a function takes other arguments than the schema");
   }
+  TORCH_CHECK(
+      parsed.arguments().size() <= kMostArguments && parsed.returns().size() <= kMostReturns, name,
+      " has too many arguments or returns");
   library.def(std::move(parsed), {at::Tag::pt2_compliant_tag});
   Operator& op = operators().emplace_back(
       Operator{static_cast<int64_t>(operators().size()),
@@ -262,6 +262,12 @@ const Operator& operator_with_id(int64_t id) { return operators()[id]; }
 void replace_arguments(const Operator& op, Stack& stack, Tensors results) {
   stack.resize(stack.size() - op.arguments().size());
   for (Tensor& result : results) stack.emplace_back(std::move(result));
+}
+
+Tensors run_kernel(const Operator& op, const c10::IValue* arguments) {
+  check_wanted(op, arguments);
+  const c10::OptionalDeviceGuard guard(common_device(op, arguments));
+  return op.kernel(arguments);
 }
 
 Tensors dispatch(const Operator& op, Stack& stack) {
@@ -324,7 +330,7 @@ Definition Definition::mapping_channels() const {
 }
 
 Definition Definition::mapping_samples() const {
-  op_.mapping = Mapping::samples;
+  op_.maps_samples = true;
   return *this;
 }
 

@@ -137,8 +137,8 @@ class Definition {
   // Every tensor is [C] or [B, C, ...], and channels do not meet, so vmap makes more of them.
   Definition mapping_channels() const;
 
-  // The reference takes so many steps that vmap over a few samples calls the kernel for each. Like
-  // the reference, that leaves out the results that have no gradient.
+  // The reference takes so many steps that vmap over a few samples calls the kernel for each,
+  // unless one call serves all. Like the reference, that leaves out the results without a gradient.
   Definition mapping_samples() const;
 
   // These arguments enter only through their sum with `argument`, and so have its gradient.

@@ -77,12 +77,8 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Count
       length_(tiling.merged_rows * tiling.partials.tile_columns) {
   // The odd pitch keeps the arrays from sharing cache sets.
   const int64_t pitch = round_up(length_, 32) + kRepeated;
-  const size_t bytes = sizeof(R) * pitch * (counts.parameters + counts.sums + 3);
-  constexpr size_t kLine = 64;
-  size_t room = bytes + kLine;
-  buffer_.reset(new R[room / sizeof(R)]);
-  void* start = buffer_.get();
-  R* next = static_cast<R*>(std::align(kLine, bytes, start, room));
+  arrays_.resize(pitch * (counts.parameters + counts.sums + 3));
+  R* next = arrays_.data();
   const auto take = [&](R** arrays, int count) {
     for (int i = 0; i < count; ++i, next += pitch) arrays[i] = next;
   };

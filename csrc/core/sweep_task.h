@@ -67,7 +67,7 @@ class SweepTask {
   Counts counts_;
   int64_t length_;
   int64_t spread_for_ = -1;
-  std::unique_ptr<R[]> buffer_;
+  Scratch<R, 8192> arrays_;
   Staging<R> input_staging_[Sweep::kMost], output_staging_[Sweep::kMost];
 };
 

@@ -84,7 +84,8 @@ Tensor unmapped(const Tensor& tensor, const SymInt& count) {
   return tensor.expand_symint(sizes);
 }
 
-// Each of these returns the results with the mapped dimension first, or none if it cannot.
+// Each of these returns the results with the mapped dimension first, or none, with the arguments
+// unchanged, if it cannot.
 Tensors map_batch(const Operator& op, Stack& arguments, const SymInt& count) {
   const Tensor& first = tensor_of(arguments[0]);
   if (!first.defined() || first.dim() < op.unbatched_rank) return {};
@@ -148,7 +149,8 @@ Tensors map_samples(const Operator& op, const Stack& arguments, const SymInt& co
 }  // namespace
 
 bool try_mapping(const Operator& op, Stack& stack) {
-  if (op.mapping == Mapping::composed || !are_all(functorch::TransformType::Vmap)) return false;
+  if (op.mapping == Mapping::composed && !op.maps_samples) return false;
+  if (!are_all(functorch::TransformType::Vmap)) return false;
   Stack arguments = arguments_on(op, stack);
   const BatchedTensorImpl* mapping = sole_mapping(arguments);
   if (mapping == nullptr) return false;
@@ -157,9 +159,10 @@ bool try_mapping(const Operator& op, Stack& stack) {
   if (count == 0) return false;
 
   const OutsideTransforms outside;
-  Tensors results = op.mapping == Mapping::channels  ? map_channels(op, arguments, count)
-                    : op.mapping == Mapping::samples ? map_samples(op, arguments, count)
-                                                     : map_batch(op, arguments, count);
+  Tensors results = op.mapping == Mapping::composed   ? Tensors()
+                    : op.mapping == Mapping::channels ? map_channels(op, arguments, count)
+                                                      : map_batch(op, arguments, count);
+  if (results.empty() && op.maps_samples) results = map_samples(op, arguments, count);
   if (results.empty()) return false;
   for (Tensor& result : results) {
     if (result.defined()) result = functorch::makeBatched(result, 0, level);

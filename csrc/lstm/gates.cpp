@@ -79,6 +79,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
       returning("(Tensor cell, Tensor gates, Tensor? bias=None, float forget_bias=1.0)"),
       plan_gates)
       .broadcasting(2, 1)
+      .mapping_samples()
       .promoting({"cell", "gates"});
   define_pointwise(
       library, "lstm_gates4",
@@ -90,12 +91,14 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
       returning("(Tensor cell, Tensor gates, Tensor? bias, float forget_bias, bool image)"),
       plan_cell_gates)
       .batching(2)
+      .mapping_samples()
       .promoting({"cell", "gates"});
   define_pointwise(
       library, "_conv_lstm_gates",
       returning("(Tensor cell, Tensor gates, Tensor? bias, Tensor peephole, float forget_bias)"),
       plan_peephole_gates)
-      .batching(2);
+      .batching(2)
+      .mapping_samples();
   define_composite(library,
                    returning("conv_lstm_gates(Tensor cell, Tensor gates, Tensor? bias=None, "
                              "Tensor? peephole=None, float forget_bias=0.0)")

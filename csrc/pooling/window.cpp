@@ -86,21 +86,26 @@ c10::SymDimVector Window::output_sizes(c10::SymIntArrayRef input_sizes) const {
   c10::SymDimVector sizes(input_sizes);
   for (int i = 0; i < dimensions(); ++i) {
     const auto& axis = axes_[i];
-    SymInt& length = sizes[sizes.size() - dimensions() + i];
-    const SymInt size = length;
-    const SymInt room =
-        size + (2 * int64_t{axis.padding} - axis.extent() + (ceil_mode_ ? axis.stride - 1 : 0));
-    check_.that(room >= 0, "expected a window no larger than the padded input, but kernel_size ",
-                axis.kernel, " with dilation ", axis.dilation, " spans ", axis.extent(),
-                " cells, and input ", input_sizes, " has ", size, " with padding ", axis.padding);
-    length = room / axis.stride + 1;
-    if (ceil_mode_ && (length - 1) * axis.stride >= size + axis.padding) length = length - 1;
-    const bool missed = size == 0 || (size < axis.dilation &&
-                                      some_window_misses(axis, size.guard_int(__FILE__, __LINE__),
-                                                         length.guard_int(__FILE__, __LINE__)));
-    check_.that(!missed, "expected every window to hold a cell of input ", input_sizes,
-                ", but padding ", axis.padding, " and dilation ", axis.dilation,
-                " leave one without");
+    const auto windows_over = [&](const auto& size) {
+      const auto room =
+          size + (2 * int64_t{axis.padding} - axis.extent() + (ceil_mode_ ? axis.stride - 1 : 0));
+      check_.that(room >= 0, "expected a window no larger than the padded input, but kernel_size ",
+                  axis.kernel, " with dilation ", axis.dilation, " spans ", axis.extent(),
+                  " cells, and input ", input_sizes, " has ", size, " with padding ", axis.padding);
+      auto count = room / axis.stride + 1;
+      if (ceil_mode_ && (count - 1) * axis.stride >= size + axis.padding) count = count - 1;
+      const auto known = [](const SymInt& value) { return value.guard_int(__FILE__, __LINE__); };
+      const bool missed = size == 0 || (size < axis.dilation &&
+                                        some_window_misses(axis, known(size), known(count)));
+      check_.that(!missed, "expected every window to hold a cell of input ", input_sizes,
+                  ", but padding ", axis.padding, " and dilation ", axis.dilation,
+                  " leave one without");
+      return SymInt(count);
+    };
+    // Each operation on a SymInt is a call, and together they would take a tenth of a small
+    // pooling.
+    SymInt& size = sizes[sizes.size() - dimensions() + i];
+    size = size.is_heap_allocated() ? windows_over(size) : windows_over(size.as_int_unchecked());
   }
   return sizes;
 }
