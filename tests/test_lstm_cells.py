@@ -4,7 +4,17 @@ import pytest
 import torch
 from formulas import lstm as formulas
 from support.accuracy import assert_identical, assert_matches_formula, assert_near
-from support.tensors import channels_last, normal, place
+from support.tensors import (
+    DTYPES,
+    case,
+    channels_last,
+    map_tensors,
+    normal,
+    padded_rows,
+    place,
+    strided,
+    transposed,
+)
 from table.lstm import MODULES
 from torch.func import functional_call
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,6 +27,10 @@ every_cell = pytest.mark.parametrize("entry", MODULES, ids=str)
 
 def as_formula(module):
     return lambda input, state, **parameters: functional_call(module, parameters, (input, state))
+
+
+def stepping(module):
+    return lambda input, hidden, cell, **rest: as_formula(module)(input, (hidden, cell), **rest)
 
 
 def check_three_steps(module, formula, input_shape, state_shape, device, layout=lambda x: x):
@@ -41,15 +55,48 @@ def test_lstm_cell_has_the_derivatives_of_pytorchs(device, bias, batch):
     check_three_steps(ours, as_formula(theirs), (*batch, 3), (*batch, 5), device)
 
 
+# Rows, features and units. A GPU takes all but the last two in one launch.
+CELL_SIZES = [
+    (1, 1, 1),
+    (5, 3, 9),
+    (4001, 2, 3),
+    (7, 70, 33),
+    (2, 900, 64),
+    (3, 2050, 4),
+    (90, 200, 200),
+]
+CELL_LAYOUTS = [torch.clone, padded_rows, strided, transposed]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "layout"),
+    [
+        case(sizes, dtype, (n + k) % 4, kernels=n < 4)
+        for n, sizes in enumerate(CELL_SIZES)
+        for k, dtype in enumerate(DTYPES)
+    ],
+)
+def test_lstm_cell_at_any_size_type_and_layout(device, sizes, dtype, layout):
+    rows, features, units = sizes
+    cells = torchops.LSTMCell(features, units), torch.nn.LSTMCell(features, units)
+    arguments = {name: value.detach() for name, value in cells[1].named_parameters()}
+    arguments |= {name: normal(rows, units) for name in ("hidden", "cell")}
+    arguments = place(arguments | {"input": normal(rows, features)}, device, dtype)
+    assert_matches_formula(*map(stepping, cells), map_tensors(CELL_LAYOUTS[layout], arguments))
+
+
+@pytest.mark.parametrize("name", ["weight_ih", "weight_hh", "bias_ih", "bias_hh"])
+def test_lstm_cell_refuses_a_parameter_of_too_few_gates(device, name):
+    cell = torchops.LSTMCell(3, 5, device=device)
+    with pytest.raises(ValueError, match=f"expected {name} of shape"):
+        functional_call(cell, {name: getattr(cell, name)[:-1]}, torch.ones(2, 3, device=device))
+
+
 @with_and_without_bias
 def test_lstm_cell_to_third_order_and_for_each_tensor_alone(device, bias):
     cells = torchops.LSTMCell(3, 5, bias), torch.nn.LSTMCell(3, 5, bias)
     arguments = {name: normal(*value.shape) / 2 for name, value in cells[0].named_parameters()}
     arguments |= {"input": normal(2, 3), "hidden": normal(2, 5), "cell": normal(2, 5)}
-
-    def stepping(module):
-        return lambda input, hidden, cell, **rest: as_formula(module)(input, (hidden, cell), **rest)
-
     arguments = place(arguments, device)
     assert_matches_formula(*map(stepping, cells), arguments, order=3)
     for name in arguments:

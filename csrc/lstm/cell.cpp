@@ -4,7 +4,8 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
 
-#include "core/checks.h"
+#include "core/tensors.h"
+#include "lstm/small_cell.h"
 
 namespace torchops {
 namespace {
@@ -26,20 +27,30 @@ bool is_watched(c10::DispatchKeySet keys) {
   return keys.has(c10::DispatchKey::Python) || keys.has(c10::DispatchKey::PreDispatch);
 }
 
+void check_shapes(const Tensor& input, const Tensor& hidden, const Tensor& cell,
+                  const Tensor& weight_ih, const Tensor& weight_hh, const Tensor& bias_ih,
+                  const Tensor& bias_hh) {
+  constexpr Checks check("LSTMCell");
+  check.rank("weight_ih", weight_ih, 2, 2, "[4H, I]");
+  check.rank("weight_hh", weight_hh, 2, 2, "[4H, H]");
+  check.rank("input", input, 2, 2, "[B, input_size]");
+  const SymInt gates = weight_hh.sym_size(1) * 4;
+  check.shape("weight_ih", weight_ih, {gates, weight_ih.sym_size(1)}, "[4H, I]");
+  check.shape("weight_hh", weight_hh, {gates, weight_hh.sym_size(1)}, "[4H, H]");
+  check.shape("input", input, {input.sym_size(0), weight_ih.sym_size(1)}, "[B, input_size]");
+  check.shape("the hidden state", hidden, {input.sym_size(0), weight_hh.sym_size(1)},
+              "[B, hidden_size]");
+  check.shape("the cell state", cell, hidden.sym_sizes(), "[B, hidden_size]");
+  check.shape("bias_ih", bias_ih, {gates}, "[4H]");
+  check.shape("bias_hh", bias_hh, {gates}, "[4H]");
+}
+
 // Returns the next cell, the next hidden state, and the gates without `bias_hh`.
 Tensors step(const Tensor& input, const Tensor& hidden, const Tensor& cell, const Tensor& weight_ih,
              const Tensor& weight_hh, const Tensor& bias_ih, const Tensor& bias_hh,
              double forget_bias) {
   static const Call activate("_lstm_cell_gates");
-  constexpr Checks check("LSTMCell");
-  check.rank("weight_ih", weight_ih, 2, 2, "[4H, I]");
-  check.rank("weight_hh", weight_hh, 2, 2, "[4H, H]");
-  check.rank("input", input, 2, 2, "[B, input_size]");
-  check.shape("input", input, {input.sym_size(0), weight_ih.sym_size(1)}, "[B, input_size]");
-  check.shape("the hidden state", hidden, {input.sym_size(0), weight_hh.sym_size(1)},
-              "[B, hidden_size]");
-  check.shape("the cell state", cell, hidden.sym_sizes(), "[B, hidden_size]");
-  check.shape("bias_ih", bias_ih, {weight_ih.sym_size(0)}, "[4H]");
+  check_shapes(input, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh);
   Tensor gates = at::linear(input, weight_ih, bias_ih);
   // Adding in place saves a copy, but autocast, vmap and counters of operations do not expect it.
   const c10::DispatchKeySet keys = gates.key_set() | hidden.key_set() | weight_hh.key_set();
@@ -50,6 +61,39 @@ Tensors step(const Tensor& input, const Tensor& hidden, const Tensor& cell, cons
   Tensors results = activate(cell, gates, bias_hh, forget_bias, false);
   results.push_back(gates);
   return results;
+}
+
+// The same, in one launch if the step is small.
+Tensors forward(const Tensor& input, const Tensor& hidden, const Tensor& cell,
+                const Tensor& weight_ih, const Tensor& weight_hh, const Tensor& bias_ih,
+                const Tensor& bias_hh, double forget_bias) {
+#ifdef TORCHOPS_WITH_CUDA
+  const auto are_like_input = [&](const auto&... tensors) {
+    return ((!tensors.defined() || tensors.dtype() == input.dtype()) && ...);
+  };
+  if (input.is_cuda() && input.dim() == 2 && cell.dim() == 2 && hidden.defined() &&
+      SmallCell::suits(input.size(0), input.size(1), cell.size(1)) &&
+      are_like_input(hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh)) {
+    Checks("LSTMCell").floating("input", input);
+    check_shapes(input, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh);
+    const auto matrix = [](const Tensor& x) {
+      return x.defined() ? SmallCell::Matrix{x.const_data_ptr(), x.stride(0), x.stride(-1)}
+                         : SmallCell::Matrix{};
+    };
+    const int64_t rows = cell.size(0);
+    const auto units = static_cast<int>(cell.size(1));
+    Tensors results;
+    for (const int width : {units, units, 4 * units})
+      results.push_back(at::empty({rows, width}, input.options()));
+    run(current_gpu(),
+        SmallCell{dtype_of(input), rows, static_cast<int>(input.size(1)), units, matrix(input),
+                  matrix(hidden), matrix(cell), matrix(weight_ih), matrix(weight_hh),
+                  matrix(bias_ih), matrix(bias_hh), forget_bias, target_of(results[0]),
+                  target_of(results[1]), target_of(results[2])});
+    return results;
+  }
+#endif
+  return step(input, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh, forget_bias);
 }
 
 // Composed of differentiable operators, which give the later orders.
@@ -82,8 +126,9 @@ Tensors lstm_cell(const Tensor& input, const Tensor& hidden, const Tensor& cell,
                   const Tensor& bias_hh, double forget_bias) {
   static const Call fused("_lstm_cell_step");
   // Frozen weights need no input to be saved.
-  const bool one_node = at::GradMode::is_enabled() && weight_ih.requires_grad() &&
-                        weight_hh.requires_grad() && (input.is_cuda() || input.is_cpu()) &&
+  const bool saves_needlessly =
+      at::GradMode::is_enabled() && !(weight_ih.requires_grad() && weight_hh.requires_grad());
+  const bool one_node = !saves_needlessly && (input.is_cuda() || input.is_cpu()) &&
                         !at::autocast::is_autocast_enabled(input.device().type()) &&
                         !is_watched(input.key_set() | weight_ih.key_set() | weight_hh.key_set());
   Tensors results =
@@ -101,7 +146,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   const std::string signature = "(" + operands +
                                 "Tensor? bias_ih, Tensor? bias_hh, float forget_bias) -> (Tensor "
                                 "next_cell, Tensor next_hidden";
-  define(library, ("_lstm_cell_step" + signature + ", Tensor gates)").c_str(), step, step)
+  define(library, ("_lstm_cell_step" + signature + ", Tensor gates)").c_str(), forward, step)
       .backward(
           ("_lstm_cell_step_backward(Tensor? grad_next_cell, Tensor? grad_next_hidden, "
            "Tensor? grad_gates, " +
