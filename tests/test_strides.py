@@ -1,4 +1,4 @@
-"""Element-wise operators read views where they lie, and softmax keeps any dense layout."""
+"""Many operators read views where they lie, and some keep a permuted layout."""
 
 import math
 import random
@@ -6,8 +6,21 @@ import random
 import pytest
 import torch
 from formulas import darknet as formulas
-from support.accuracy import assert_matches_formula
-from support.tensors import DTYPES, every_dtype, padded_rows, strided, transposed
+from formulas import lstm as lstm_formulas
+from support.accuracy import assert_identical, assert_matches_formula
+from support.tensors import (
+    DTYPES,
+    every_dtype,
+    expanded,
+    map_tensors,
+    normal,
+    padded_rows,
+    place,
+    strided,
+    transposed,
+    turned,
+)
+from table.lstm import conv_arguments
 
 import torchops
 
@@ -96,6 +109,78 @@ def test_large_transposed_planes(device, dtype):
     assert_matches_formula(torchops.shortcut, formulas.shortcut, arguments)
 
 
+IMAGE = (2, 3, 9, 120)
+BESIDE_TURNED_PLANES = [
+    ("channel_affine", {"scale": [3], "bias": [3]}),
+    ("scale_channels", {"gate": (2, 3, 1, 1)}),
+    ("scale_channels", {"gate": (2, 1, 9, 120)}),
+    ("shortcut", {"source": (2, 2, 9, 120)}),
+    ("shortcut", {"source": (2, 4, 18, 240)}),
+    ("channel_moments", {}),
+]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("layout", [torch.clone, turned])
+@pytest.mark.parametrize(("name", "shapes"), BESIDE_TURNED_PLANES, ids=str)
+def test_turned_planes(device, name, shapes, layout):
+    others = {key: layout(normal(*shape)) for key, shape in shapes.items()}
+    arguments = place({"x": turned(normal(*IMAGE))} | others, device, torch.float32)
+    functions = getattr(torchops, name), getattr(formulas, name)
+    results = assert_matches_formula(*functions, arguments, probe=viewed_probe)
+    if name != "channel_moments":
+        assert results["output 0"].stride() == arguments["x"].stride()
+    compiled = torch.compile(functions[0], backend="aot_eager", dynamic=True)
+    assert_identical(compiled(**arguments), functions[0](**arguments))
+
+
+@pytest.mark.kernels
+def test_turned_planes_of_gates(device):
+    arguments = map_tensors(turned, place(conv_arguments(2, 3, 4, 5), device))
+    assert_matches_formula(torchops.conv_lstm_gates, lstm_formulas.conv_lstm_gates, arguments)
+
+
+def test_mapped_moments_of_turned_planes(device):
+    x = turned(normal(2, *IMAGE)).to(device)
+    ours, plain = (torch.func.vmap(each.channel_moments) for each in (torchops, formulas))
+    assert_matches_formula(lambda x: ours(x), lambda x: plain(x), {"x": x})
+
+
+@pytest.mark.cuda
+def test_flatten_of_large_turned_planes():
+    x = turned(torch.randn(3, 700, 33, 65, device="cuda"))
+    assert_identical(torchops.flatten(x), formulas.flatten(x))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(16))
+def test_quarters_of_any_view(device, seed):
+    draw = random.Random(seed)
+    shape = [draw.choice([1, 3, 8]) for _ in range(draw.randint(0, 2))]
+    values = torch.randn(*shape, 4 * draw.choice([1, 5, 8, 301]), device=device)
+    arguments = {"x": random_view(draw, values.to(draw.choice(DTYPES)))}
+    assert_matches_formula(torchops.split4, lstm_formulas.split4, arguments, probe=viewed_probe)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "layout", [strided, padded_rows, expanded, lambda x: x[0, 0, 0, 0].expand_as(x)]
+)
+def test_pooling_gathers_from_views(device, layout):
+    x, values = torch.randn(2, 2, 3, 5, 140, device=device)
+    output, indices = torch.nn.functional.max_pool2d(x, 3, 1, 1, return_indices=True)
+    expected = layout(values).flatten(2).gather(2, indices.flatten(2)).view_as(output)
+    assert_identical(torchops.max_pool_grad_grad(x, output, layout(values), 3, 1, 1), expected)
+
+
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("count", [9, 15, 1025, 2048 + 7, 3 * 2048 + 1])
+def test_elements_after_the_last_whole_pack(device, dtype, count):
+    x, gate = (torch.randn(count, device=device).to(dtype) for _ in range(2))
+    assert_matches_formula(torchops.sam, formulas.sam, {"x": x, "gate": gate, "activation": "mish"})
+
+
 @every_dtype
 @pytest.mark.parametrize("width", [1, 3, 7, 8, 15, 16, 24, 70, 130])
 def test_rows_with_gaps_beside_dense_and_absent_ones(device, dtype, width):
@@ -104,7 +189,7 @@ def test_rows_with_gaps_beside_dense_and_absent_ones(device, dtype, width):
     assert_matches_formula(torchops.weighted_sum, formulas.weighted_sum, arguments)
 
 
-@pytest.mark.parametrize("layout", [padded_rows, strided, transposed])
+@pytest.mark.parametrize("layout", [padded_rows, strided, transposed, turned])
 def test_views_are_not_copied(layout):
     a, b = (layout(torch.randn(2, 3, 4, 5)).requires_grad_() for _ in range(2))
     with torch.autograd.profiler.profile() as profile:

@@ -8,16 +8,29 @@
 
 namespace torchops {
 
+namespace detail {
+
+// In one launch if it can, and else in a launch for each part.
+template <class First, class Second, class Prologue>
+void run_by_channels(const Gpu& gpu, const MapSweep<First>& first, const Second& second,
+                     const Prologue& prologue, bool allows_teams) {
+  if ((allows_teams && try_channel_teams(gpu, first, second, prologue)) ||
+      try_small_channels(gpu, first, second, prologue))
+    return;
+  if constexpr (!std::is_same_v<Prologue, NoPrologue>)
+    for_each(gpu, first.sweep.groups * first.sweep.channels, prologue);
+  run(gpu, first);
+  if constexpr (!std::is_same_v<Second, NoSecondMap>) run(gpu, second);
+}
+
+}  // namespace detail
+
 template <class Map, class Prologue>
 void run(const Gpu& gpu, const PreparedSweep<Map, Prologue>& prepared) {
-  constexpr int64_t kMostForOneLaunch = 1 << 22;
+  constexpr int64_t kMostForTeams = 1 << 22;
   const auto& [job, prologue] = prepared;
-  if (job.sweep.rows * job.sweep.columns() <= kMostForOneLaunch &&
-      detail::try_channel_teams(gpu, job, detail::NoSecondMap{}, prologue))
-    return;
-  if (detail::try_small_channels(gpu, job, detail::NoSecondMap{}, prologue)) return;
-  for_each(gpu, job.sweep.groups * job.sweep.channels, prologue);
-  run(gpu, job);
+  detail::run_by_channels(gpu, job, detail::NoSecondMap{}, prologue,
+                          job.sweep.rows * job.sweep.columns() <= kMostForTeams);
 }
 
 template <class First, class Second, class Prologue>
@@ -28,13 +41,7 @@ void run(const Gpu& gpu, const ChainedSweeps<First, Second, Prologue>& job) {
     if (only_sums && (detail::try_held_channels(gpu, job) || detail::try_held_pixels(gpu, job)))
       return;
   }
-  if (detail::try_channel_teams(gpu, job.first, job.second, job.prologue) ||
-      detail::try_small_channels(gpu, job.first, job.second, job.prologue))
-    return;
-  if constexpr (!std::is_same_v<Prologue, NoPrologue>)
-    for_each(gpu, job.first.sweep.channels, job.prologue);
-  run(gpu, job.first);
-  run(gpu, job.second);
+  detail::run_by_channels(gpu, job.first, job.second, job.prologue, /*allows_teams=*/true);
 }
 
 }  // namespace torchops

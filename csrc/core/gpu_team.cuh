@@ -8,32 +8,41 @@ namespace torchops {
 
 constexpr int kMostTeamThreads = 512;
 
-struct GpuTeam {
-  int size, rank;
-
-  template <class Body>
-  __device__ __forceinline__ void each(int count, const Body& body) const {
-#pragma unroll 2
-    for (int i = rank; i < count; i += size) body(i);
-  }
-
+// The sums and maxima of a team that has `each` and `combine`.
+template <class Team>
+struct Reducing {
   template <class S, int N, class Body>
   __device__ __forceinline__ void sum(int count, S (&sums)[N], const Body& body) const {
-    each(count, [&](int i) {
+    team().each(count, [&](auto i) {
       S terms[N];
       body(i, terms);
       TORCHOPS_UNROLL
       for (int n = 0; n < N; ++n) sums[n] += terms[n];
     });
-    combine(sums, [](const S& a, const S& b) { return a + b; });
+    team().combine(sums, [](const S& a, const S& b) { return a + b; });
   }
 
   template <class R, class Body>
   __device__ __forceinline__ R largest(int count, const Body& body) const {
     R best[1] = {-infinity<R>()};
-    each(count, [&](int i) { best[0] = fmax(best[0], body(i)); });
-    combine(best, [](R a, R b) { return fmax(a, b); });
+    team().each(count, [&](auto i) { best[0] = fmax(best[0], body(i)); });
+    team().combine(best, [](R a, R b) { return fmax(a, b); });
     return best[0];
+  }
+
+ private:
+  __device__ __forceinline__ const Team& team() const { return static_cast<const Team&>(*this); }
+};
+
+struct GpuTeam : Reducing<GpuTeam> {
+  int size, rank;
+
+  __device__ __forceinline__ GpuTeam(int size, int rank) : size(size), rank(rank) {}
+
+  template <class Body>
+  __device__ __forceinline__ void each(int count, const Body& body) const {
+#pragma unroll 2
+    for (int i = rank; i < count; i += size) body(i);
   }
 
   __device__ __forceinline__ void sync() const { size > kWarp ? __syncthreads() : __syncwarp(); }

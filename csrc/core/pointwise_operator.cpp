@@ -49,6 +49,8 @@ PointwiseCall::PointwiseCall(const Signature& signature, Channels channels,
   for (size_t i = 1; i < signature.inputs.size() && channels == Channels::second; ++i) {
     if (signature.inputs[i] > 1) format_ = tensors_[i].suggest_memory_format();
   }
+  turned_ = channels != Channels::none && channels != Channels::last && first().dim() >= 4 &&
+            format_ == at::MemoryFormat::Contiguous && has_turned_planes(first());
 }
 
 int64_t PointwiseCall::axis() const { return channels_ == Channels::last ? first().dim() - 1 : 1; }
@@ -60,6 +62,7 @@ c10::SymDimVector PointwiseCall::sizes_of(int parts) const {
 }
 
 Tensor PointwiseCall::new_tensor(c10::SymIntArrayRef sizes) const {
+  if (turned_) return empty_turned(sizes, first().options());
   return channels_ == Channels::none ? empty_in_order_of(first())
                                      : empty(sizes, first().options(), format_);
 }
@@ -69,11 +72,16 @@ void PointwiseCall::Operands::add(c10::ArrayRef<Tensor> more, c10::ArrayRef<int>
   parts.append(their_parts.begin(), their_parts.end());
 }
 
-void PointwiseCall::sweep(Launch launch, const Roles& roles) const {
+void PointwiseCall::sweep(Launch launch, Roles& roles) const {
   Inputs held;
   if (channels_ == Channels::padded) return sweep_padded(launch, roles);
   if (channels_ == Channels::none)
     return launch(flat_sweep(roles.inputs.tensors, roles.outputs.tensors, held));
+  for (Operands* role : {&roles.inputs, &roles.parameters, &roles.outputs, &roles.sums}) {
+    for (Tensor& each : role->tensors) {
+      if (turned_ && each.defined() && each.dim() == first().dim()) each = each.mT();
+    }
+  }
   Sweep sweep =
       sweep_over(C10_AS_INTARRAYREF_SLOW(sizes_of(1)), format_, channels_, dtype_of(first()));
   if (channels_ == Channels::of_each_sample && format_ == at::MemoryFormat::Contiguous)
@@ -170,8 +178,9 @@ Tensors PointwiseCall::backward(Launch launch, const c10::IValue* gradients, int
     if (tangents != nullptr) directions[i] = tensor_of(tangents[i]);
     check.like("a second gradient", directions[i], "its argument", tensors_[i]);
     if (!wants(wanted >> output_tangents.size(), i) || !tensors_[i].defined()) continue;
-    found[i] = i < static_cast<int>(inputs) ? new_tensor(tensors_[i].sym_sizes())
-                                            : gradient_for(tensors_[i], true);
+    const bool like_inputs =
+        i < static_cast<int>(inputs) || (turned_ && channels_ == Channels::pixels);
+    found[i] = like_inputs ? new_tensor(tensors_[i].sym_sizes()) : gradient_for(tensors_[i], true);
   }
   Tensors results = output_tangents;
   results.append(found.begin(), found.begin() + signature_.differentiated);
@@ -214,11 +223,13 @@ std::vector<Composed> PointwiseCall::split() const {
       for (int64_t dim = axis() + 1; dim < first().dim(); ++dim) whole = whole.unsqueeze(-1);
     }
     const int64_t dim = i < inputs ? axis() : 0;
-    for (int part = 0; part < count; ++part) {
-      parts.push_back({count == 1 ? whole
-                                  : whole.narrow_symint(dim, whole.sym_size(dim) / count * part,
-                                                        whole.sym_size(dim) / count)});
+    if (count == 1) {
+      parts.push_back({whole});
+      continue;
     }
+    const std::vector<SymInt> widths(count, whole.sym_size(dim) / count);
+    for (Tensor& part : whole.split_with_sizes_symint(widths, dim))
+      parts.push_back({std::move(part)});
   }
   return parts;
 }
@@ -228,9 +239,11 @@ Tensors PointwiseCall::join(const Composed* outputs) const {
   for (const int count : signature_.outputs) {
     std::vector<Tensor> parts(count);
     for (Tensor& part : parts) part = (outputs++)->tensor;
+    const Tensor whole = count == 1 ? parts[0] : at::cat(parts, axis());
     // A formula may return an input as it is, and an operator must not.
-    joined.push_back((count == 1 ? parts[0] : at::cat(parts, axis()))
-                         .to(first().scalar_type(), false, /*copy=*/true));
+    const bool copy = std::any_of(tensors_.begin(), tensors_.end(),
+                                  [&](const Tensor& input) { return input.is_same(whole); });
+    joined.push_back(whole.to(first().scalar_type(), /*non_blocking=*/false, copy));
   }
   return joined;
 }

@@ -65,13 +65,14 @@ class PointwiseCall {
   int64_t axis() const;
   c10::SymDimVector sizes_of(int parts) const;
   Tensor new_tensor(c10::SymIntArrayRef sizes) const;
-  void sweep(Launch launch, const Roles& roles) const;
+  void sweep(Launch launch, Roles& roles) const;
   void sweep_padded(Launch launch, const Roles& roles) const;
 
   const Signature& signature_;
   Channels channels_;
   Tensors tensors_;
   at::MemoryFormat format_;
+  bool turned_ = false;  // whether the sweep sees all planes transposed, as the first input's lie
 };
 
 }  // namespace detail

@@ -67,11 +67,11 @@ __global__ void __launch_bounds__(kMostTeamThreads)
 template <class First, class Second, class Prologue>
 bool try_small_channels(const Gpu& gpu, const MapSweep<First>& first, const Second& second,
                         const Prologue& prologue) {
-  constexpr int64_t kMostChannels = 4096, kMostOfThread = 8;
+  constexpr int64_t kMostElements = 1 << 19, kMostChannels = 4096, kMostOfThread = 32;
   const Sweep& sweep = first.sweep;
   const int64_t channels = sweep.groups * sweep.channels;
   const int64_t count = sweep.rows * sweep.inner;
-  if (channels * count > kSmallSweep || channels > kMostChannels ||
+  if (channels * count > kMostElements || channels > kMostChannels ||
       count > kMostOfThread * kMostTeamThreads)
     return false;
   const int threads = std::max(power_of_two_for(count / 2, kMostTeamThreads), kWarp);

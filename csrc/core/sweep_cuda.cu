@@ -36,12 +36,14 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
   // A small sum is one launch, of narrow blocks that take all the rows.
   const bool small = shape.summing && sweep.inner == 1 && sweep.rows <= 512 &&
                      sweep.rows * sweep.columns() <= kSmallSweep;
+  // Many small sums fill the GPU even if a thread takes several rows, and read whole cache lines.
+  const bool many = small && sweep.groups * sweep.rows * sweep.columns() > kSmallSweep;
+  const int64_t tallest = many ? ceil_div(sweep.rows, 2 * shape.rows_ahead) : sweep.rows;
   // Tall blocks leave fewer partial sums, and wide ones are all that few rows can fill.
-  const int narrowest = small                                                 ? 8
+  const int narrowest = small ? (many && shape.pack < 4 ? kWarp : 8)
                         : !shape.summing || sweep.inner > 1 || shape.pack < 4 ? kSweepThreads
                                                                               : 64;
-  const int widest =
-      std::max(narrowest, kSweepThreads / power_of_two_for(sweep.rows, kSweepThreads));
+  const int widest = std::max(narrowest, kSweepThreads / power_of_two_for(tallest, kSweepThreads));
   const int across = static_cast<int>(
       packs <= widest ? packs
                       : round_up(ceil_div(packs, ceil_div(packs, widest)), std::min(widest, 16)));
@@ -78,6 +80,7 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
           down,
           sweep.columns(),
           sweep.columns(),
+          0,
           static_cast<int>(block_rows),
           finishes,
           Divisor(across),

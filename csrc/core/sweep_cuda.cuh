@@ -8,7 +8,6 @@ namespace torchops {
 
 template <class Map>
 void run(const Gpu& gpu, const MapSweep<Map>& job) {
-  constexpr int64_t kLeastForTwoLaunches = 1 << 20;
   const Sweep& sweep = job.sweep;
   // A map that only sums has too little work for a team's edges and barriers.
   if constexpr (Map::sums > 0 && Map::outputs > 0 && !kHasParts<Map>) {
@@ -21,8 +20,7 @@ void run(const Gpu& gpu, const MapSweep<Map>& job) {
     const bool flat = kIsFlat<Map> && sweep.rows * sweep.channels == 1 &&
                       std::all_of(sweep.spacings, sweep.spacings + Map::inputs,
                                   [](const Spacing& spacing) { return spacing.is_even(); });
-    const bool whole_packs =
-        sweep.columns() % V == 0 || (flat && sweep.inner >= kLeastForTwoLaunches);
+    const bool whole_packs = sweep.columns() % V == 0 || (flat && sweep.inner > V);
     const auto go = [&](auto pack) {
       flat ? detail::launch_flat<Map, T, pack>(gpu, job)
            : detail::launch_sweep<Map, T, pack>(gpu, job, sweep.columns());

@@ -15,6 +15,7 @@ struct GpuTiling {
   int across, down;  // threads
   int64_t columns;
   int64_t last_row_columns;  // a flat tensor is cut into rows, of which the last may be short
+  int leftovers;             // its last elements, which fill no pack
   int block_rows;
   bool finishes;  // whether a block holds whole sums
   Divisor by_across, by_tiles, by_splits, by_inner;
@@ -180,6 +181,24 @@ __device__ __forceinline__ void reduce_block(const Map& map, const Sweep& sweep,
   }
 }
 
+template <class Map, class T>
+__device__ __forceinline__ void map_leftover(const MapSweep<Map>& job, int64_t at) {
+  using R = RealOf<T>;
+  Pack<T, 1> inputs[Map::inputs] = {};
+  TORCHOPS_UNROLL
+  for (int n = 0; n < Map::inputs; ++n) {
+    if (const T* data = job.sweep.inputs[n].template as<T>()) inputs[n] = {data[at]};
+  }
+  R outputs[Map::outputs][1];
+  map_pack(
+      job.map, inputs, [](int /*v*/) -> const R* { return nullptr; }, outputs,
+      [](int /*v*/, int /*n*/, R /*term*/) {});
+  TORCHOPS_UNROLL
+  for (int n = 0; n < Map::outputs; ++n) {
+    if (T* data = job.sweep.outputs[n].template as<T>()) store(data + at, outputs[n]);
+  }
+}
+
 // Only a `Spaced` instance, which takes single elements, reads operands whose spacing is not dense.
 template <class Map, class T, int V, bool Spaced>
 __global__ void __launch_bounds__(kSweepThreads)
@@ -188,6 +207,12 @@ __global__ void __launch_bounds__(kSweepThreads)
   using R = RealOf<T>;
   constexpr int kAhead = kRowsAhead<Map, T, V>;
   const Sweep& sweep = job.sweep;
+  if constexpr (kIsFlat<Map> && V > 1) {
+    if (blockIdx.x == 0 && threadIdx.x < tiling.leftovers) {
+      const int64_t packed = (sweep.rows - 1) * tiling.columns + tiling.last_row_columns;
+      map_leftover<Map, T>(job, packed + threadIdx.x);
+    }
+  }
   int group = blockIdx.x;
   const int tile = tiling.by_tiles.split(group);
   const int split = tiling.by_splits.split(group);
@@ -306,7 +331,7 @@ bool allows_packs(const Sweep& sweep, int pack);
 bool has_packed_rows(const Sweep& sweep, int pack);
 
 template <class Map, class T, int V>
-void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_columns) {
+void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_elements) {
   using R = RealOf<T>;
   const Sweep& sweep = job.sweep;
   constexpr bool kMayBeSpaced = V == 1 && !kHasParts<Map>;
@@ -319,7 +344,8 @@ void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_col
                                             : 4 * gpu.multiprocessors;
   GpuTiling tiling =
       gpu_tiling(sweep, {V, kRowsAhead<Map, T, V>, Map::parameters > 0, job.summing, resident});
-  tiling.last_row_columns = last_row_columns;
+  tiling.last_row_columns = last_row_elements / V * V;
+  tiling.leftovers = static_cast<int>(last_row_elements % V);
   const PartialSums& layout = tiling.partials;
   const bool second_stage = job.summing && !tiling.finishes;
   const auto partials =
@@ -340,7 +366,7 @@ void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_col
   }
 }
 
-// Tensors that are one even run: whole packs as rows, and then the few elements left.
+// Tensors that are one even run, of at least a pack, are cut into rows.
 template <class Map, class T, int V>
 void launch_flat(const Gpu& gpu, MapSweep<Map> job) {
   Sweep& sweep = job.sweep;
@@ -352,15 +378,7 @@ void launch_flat(const Gpu& gpu, MapSweep<Map> job) {
     sweep.inputs[n].pitch = sweep.inner * sweep.spacings[n].steps[0];
     sweep.outputs[n].pitch = sweep.inner;
   }
-  launch_sweep<Map, T, V>(gpu, job, packed - (sweep.rows - 1) * sweep.inner);
-  if (packed == count) return;
-  for (auto& input : sweep.inputs)
-    input.data = input.data ? static_cast<const T*>(input.data) + packed : nullptr;
-  for (auto& output : sweep.outputs)
-    output.data = output.data ? static_cast<T*>(output.data) + packed : nullptr;
-  sweep.rows = 1;
-  sweep.inner = count - packed;
-  launch_sweep<Map, T, 1>(gpu, job, sweep.inner);
+  launch_sweep<Map, T, V>(gpu, job, count - (sweep.rows - 1) * sweep.inner);
 }
 
 }  // namespace detail

@@ -1,6 +1,9 @@
 #include "core/tensors.h"
 
+#include <ATen/ops/empty_permuted.h>
 #include <ATen/ops/empty_strided.h>
+
+#include <numeric>
 
 #include "core/transpose.h"
 
@@ -13,13 +16,19 @@ bool is_permuted(const Tensor& tensor) {
          tensor.is_non_overlapping_and_dense();
 }
 
-bool has_large_transposed_planes(const Tensor& tensor) {
-  constexpr int64_t kLeastSide = 32;
-  return tensor.is_floating_point() && tensor.dim() >= 2 &&
-         std::min(tensor.size(-1), tensor.size(-2)) >= kLeastSide && tensor.mT().is_contiguous();
+}  // namespace
+
+bool has_large_turned_planes(const Tensor& tensor) {
+  constexpr int64_t kLeastSide = 8, kLeastArea = 1024;
+  return tensor.is_floating_point() && has_turned_planes(tensor) &&
+         std::min(tensor.size(-1), tensor.size(-2)) >= kLeastSide &&
+         tensor.size(-1) * tensor.size(-2) >= kLeastArea;
 }
 
-}  // namespace
+bool has_turned_planes(const Tensor& tensor) {
+  return tensor.dim() >= 2 && is_permuted(tensor) && tensor.sym_stride(-2) == 1 &&
+         tensor.mT().is_contiguous();
+}
 
 void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, int64_t columns) {
   if (source.numel() == 0) return;
@@ -30,7 +39,7 @@ void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, in
 
 Tensor dense_in(const Tensor& tensor, at::MemoryFormat format) {
   if (tensor.is_contiguous(format)) return tensor;
-  if (format == at::MemoryFormat::Contiguous && has_large_transposed_planes(tensor)) {
+  if (format == at::MemoryFormat::Contiguous && has_large_turned_planes(tensor)) {
     Tensor result = empty(tensor.sym_sizes(), tensor.options());
     transpose_into(result, tensor, tensor.size(-1), tensor.size(-2));
     return result;
@@ -51,8 +60,16 @@ Tensor empty_in_order_of(const Tensor& model) {
              : empty(model.sym_sizes(), model.options(), model.suggest_memory_format());
 }
 
+Tensor empty_turned(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
+  std::vector<int64_t> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::iter_swap(order.end() - 2, order.end() - 1);
+  return at::empty_permuted_symint(sizes, order, options);
+}
+
 Tensor in_order_of(const Tensor& model, const Tensor& tensor) {
   if (!tensor.defined() || tensor.strides() == model.strides()) return tensor;
+  if (has_turned_planes(model)) return dense_in(tensor.mT(), at::MemoryFormat::Contiguous).mT();
   return is_permuted(model) ? empty_in_order_of(model).copy_(tensor)
                             : dense_in(tensor, model.suggest_memory_format());
 }

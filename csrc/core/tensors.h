@@ -23,6 +23,12 @@ inline void* target_of(const Tensor& tensor) {
   return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
 }
 
+// Whether the tensor would be contiguous with its last two dimensions swapped, and is not as it is.
+bool has_turned_planes(const Tensor& tensor);
+
+// The same, for planes that fill enough of a transposition's tiles.
+bool has_large_turned_planes(const Tensor& tensor);
+
 // `tensor.contiguous(format)`, for a kernel. Dense tensors in another order are transposed faster.
 Tensor dense_in(const Tensor& tensor, at::MemoryFormat format);
 
@@ -102,6 +108,9 @@ inline Tensor empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options,
                     at::MemoryFormat format = at::MemoryFormat::Contiguous) {
   return at::empty_symint(sizes, options, format);
 }
+
+// A new tensor that has turned planes.
+Tensor empty_turned(c10::SymIntArrayRef sizes, const at::TensorOptions& options);
 
 // A new tensor of the same shape and type, if `wanted` and there is such a tensor.
 inline Tensor gradient_for(const Tensor& tensor, bool wanted,

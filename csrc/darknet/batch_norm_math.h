@@ -80,12 +80,12 @@ struct MomentTangents : SweepCounts<2, 1, 0, 2> {
   }
 };
 
-// From x, its mean, and the gradients of the mean and the variance, to the gradient of x.
+// From x, the mean's gradient, the mean and the variance's gradient, to the gradient of x.
 struct MomentsBackward : SweepCounts<1, 3, 1, 0> {
   double mean_share, variance_share;
 
   TORCHOPS_MAP {
-    out[0] = p[1] * constant<R>(mean_share) + p[2] * constant<R>(variance_share) * (in[0] - p[0]);
+    out[0] = p[0] * constant<R>(mean_share) + p[2] * constant<R>(variance_share) * (in[0] - p[1]);
   }
 };
 

@@ -87,7 +87,7 @@ constexpr int kPacks = 2;
 // stride of two, a `Paired` thread finds two sources at a time.
 template <class T, bool Paired, bool Copies>
 __global__ void __launch_bounds__(kThreads)
-    fine_planes_kernel(int packs, Divisor by_stride, Divisor by_width, Divisor by_period,
+    fine_planes_kernel(int count, Divisor by_stride, Divisor by_width, Divisor by_period,
                        RealOf<T> scale, const T* __restrict__ source, T* __restrict__ target) {
   constexpr int V = kPackSize<T>;
   constexpr int kRun = Paired ? 2 : 1;
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first = blockIdx.x * kPacks * kThreads + threadIdx.x;
   TORCHOPS_UNROLL
   for (int i = 0; i < kPacks * V; i += kRun) {
-    int row = min(first + i / V * kThreads, packs - 1) * (V / kRun) + i % V / kRun;
+    int row = min((first + i / V * kThreads) * (V / kRun) + i % V / kRun, count / kRun - 1);
     const int dx = Paired ? 0 : by_stride.split(row);
     const int x = by_width.split(row);
     const int coarse_row = Paired ? row >> 1 : by_stride.quotient(row);
@@ -110,7 +110,15 @@ __global__ void __launch_bounds__(kThreads)
   }
   TORCHOPS_UNROLL
   for (int u = 0; u < kPacks; ++u) {
-    if (first + u * kThreads < packs) store(shifted(target, (first + u * kThreads) * V), values[u]);
+    const int at = (first + u * kThreads) * V;
+    if (at + V <= count) {
+      store(shifted(target, at), values[u]);
+    } else {
+      TORCHOPS_UNROLL
+      for (int v = 0; v < V - 1; ++v) {
+        if (at + v < count) target[at + v] = narrow<T>(values[u][v]);
+      }
+    }
   }
 }
 
@@ -206,13 +214,12 @@ void run(const Gpu& gpu, const Blocks& args) {
     if (args.inner % V == 0)
       return args.stride == 2 ? launch_blocks<T, V, 2, false, int>(gpu, args)
                               : launch_blocks<T, V, 0, false, int>(gpu, args);
-
-    if (args.inner == 1 && args.to_fine && fine % V == 0) {
+    if (args.inner == 1 && args.to_fine) {
       return with_flag(args.stride == 2, [&](auto paired) {
         launch(gpu,
                args.period == 0 ? fine_planes_kernel<T, paired, false>
                                 : fine_planes_kernel<T, paired, true>,
-               {ceil_div(fine / V, kPacks * kThreads), kThreads}, static_cast<int>(fine / V),
+               {ceil_div(fine, V * kPacks * kThreads), kThreads}, static_cast<int>(fine),
                Divisor(args.stride), Divisor(args.width), Divisor(args.period),
                static_cast<RealOf<T>>(args.scale), static_cast<const T*>(args.source),
                static_cast<T*>(args.target));

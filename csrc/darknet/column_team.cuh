@@ -1,38 +1,21 @@
 // The team for softmaxes whose elements are not adjacent.
 #pragma once
 
-#include "core/cuda.cuh"
-#include "core/math.h"
+#include "core/gpu_team.cuh"
 
 namespace torchops {
 
 // Threads along y share a softmax whose elements lie `stride` apart; those along x take its
 // neighbours. Its indices are thus multiples of the stride.
-struct ColumnTeam {
+struct ColumnTeam : Reducing<ColumnTeam> {
   int stride;
+
+  __device__ __forceinline__ explicit ColumnTeam(int stride) : stride(stride) {}
 
   template <class Body>
   __device__ __forceinline__ void each(int count, const Body& body) const {
 #pragma unroll 4
     for (int i = threadIdx.y; i < count; i += blockDim.y) body(int64_t{i} * stride);
-  }
-
-  template <class S, class Body>
-  __device__ __forceinline__ void sum(int count, S (&sums)[1], const Body& body) const {
-    each(count, [&](int64_t i) {
-      S terms[1];
-      body(i, terms);
-      sums[0] += terms[0];
-    });
-    combine(sums, [](const S& a, const S& b) { return a + b; });
-  }
-
-  template <class R, class Body>
-  __device__ __forceinline__ R largest(int count, const Body& body) const {
-    R best[1] = {-infinity<R>()};
-    each(count, [&](int64_t i) { best[0] = fmax(best[0], body(i)); });
-    combine(best, [](R a, R b) { return fmax(a, b); });
-    return best[0];
   }
 
   template <class S, class Operation>

@@ -141,12 +141,15 @@ Tensor add_activate(const Tensor& a, const Tensor& b, const Tensor& c, Name acti
 }
 
 // With nothing to fuse or to convert, ATen's product already runs at the speed of a CPU's memory.
+// Under vmap, joining and parting small batches would cost more than that product.
 Tensor scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
   static const Call fused("_scale_channels");
   const bool recorded = at::GradMode::is_enabled() && (x.requires_grad() || gate.requires_grad());
-  if (!recorded && x.is_cpu() &&
-      gated(x, gate, activation).formula.activation == Activation::linear &&
-      x.scalar_type() == real_type(x) && x.is_contiguous(x.suggest_memory_format()))
+  const bool suits_aten = x.key_set().has(c10::DispatchKey::FuncTorchBatched)
+                              ? x.sym_numel().maybe_as_int().value_or(INT64_MAX) <= kSmallSweep
+                              : !recorded && x.is_cpu() && x.scalar_type() == real_type(x) &&
+                                    x.is_contiguous(x.suggest_memory_format());
+  if (suits_aten && gated(x, gate, activation).formula.activation == Activation::linear)
     return x.mul(gate);
   return fused(x, gate, std::string(activation))[0];
 }
@@ -173,7 +176,8 @@ void check_alignment(const Tensor& x, const std::vector<SymInt>& sizes) {
 // x on a grid of other sizes, with zeros where it has nothing. Its transpose is the way back.
 Tensor align(const Tensor& x, const std::vector<SymInt>& sizes) {
   check_alignment(x, sizes);
-  Tensor y = empty(sizes, x.options(), x.suggest_memory_format());
+  Tensor y = has_turned_planes(x) ? empty_turned(sizes, x.options())
+                                  : empty(sizes, x.options(), x.suggest_memory_format());
   if (y.is_meta()) return y;
   const Tensor paired = paired_cells(y, x.sym_sizes());
   if (paired.numel() < y.numel()) y.zero_();
@@ -222,7 +226,10 @@ Tensor mask_fill(const Tensor& x, const Tensor& mask, const at::Scalar& mask_val
   check.rank("mask", mask, x.dim(), x.dim(), "x's");
   check.shape("mask", mask, x.sym_sizes(), "x's");
   const double filling = value.value_or(mask_value).toDouble();
-  if (mask.scalar_type() == x.scalar_type())
+  // The backward would read a float64 mask again, which takes longer than to make one of flags.
+  const bool wide =
+      x.scalar_type() == at::kDouble && at::GradMode::is_enabled() && x.requires_grad();
+  if (mask.scalar_type() == x.scalar_type() && !wide)
     return fused(x, mask.detach(), mask_value.toDouble(), filling)[0];
   return at::where(mask.eq(mask_value), filling, x);
 }

@@ -4,6 +4,8 @@
 namespace torchops {
 namespace {
 
+constexpr int64_t kLeastToTransposeTwice = 1 << 22;
+
 c10::SymDimVector unflattened_sizes(const Tensor& x, const std::vector<SymInt>& shape) {
   constexpr Checks check("unflatten");
   check.floating("x", x);
@@ -35,7 +37,8 @@ Tensor unflatten_reference(const Tensor& x, const std::vector<SymInt>& shape) {
 Tensor flatten_planes(const Tensor& x) {
   Checks("flatten").image("x", x);
   Tensor y = empty({x.sym_size(0), x.sym_size(2) * x.sym_size(3), x.sym_size(1)}, x.options());
-  if (!y.is_meta()) transpose_into(y, x.contiguous(), y.size(2), y.size(1));
+  if (!y.is_meta())
+    transpose_into(y, dense_in(x, at::MemoryFormat::Contiguous), y.size(2), y.size(1));
   return y;
 }
 
@@ -58,8 +61,12 @@ Tensor unflatten_backward(const Tensor& grad_y) {
 
 Tensor flatten(const Tensor& x) {
   static const Call fused("_flatten");
-  Checks("flatten").image("x", x);
-  return x.is_contiguous() ? fused(x)[0] : flatten_reference(x);
+  // Two transpositions of whole tiles are quicker than one copy that reads an element at a time.
+  const bool transposes =
+      x.is_contiguous() ||
+      (x.is_cuda() && x.dim() == 4 && x.sym_numel().maybe_as_int() > kLeastToTransposeTwice &&
+       has_large_turned_planes(x));
+  return transposes ? fused(x)[0] : flatten_reference(x);
 }
 
 Tensor unflatten(const Tensor& x, const std::vector<SymInt>& shape) {

@@ -16,6 +16,7 @@ class Groups {
     check.that(rank >= 2 && rank <= 5 && rank <= x.dim(),
                "expected x of shape [B, C, ...], of 2 to 5 dimensions, but got ", x.sym_sizes());
     batch_ = x.dim() - rank;
+    turned_ = rank >= 4 && has_turned_planes(x);
     statistics_ = x.sym_sizes().slice(0, batch_);
     count_ = c10::multiply_integers(statistics_);
     statistics_.push_back(x.sym_size(batch_ + 1));
@@ -32,11 +33,14 @@ class Groups {
   }
 
   Tensor joined(const Tensor& like_x) const {
-    return batch_ == 0 || !like_x.defined() ? like_x : like_x.flatten(0, batch_);
+    if (!like_x.defined()) return like_x;
+    const Tensor ordered = turned_ ? like_x.mT() : like_x;
+    return batch_ == 0 ? ordered : ordered.flatten(0, batch_);
   }
 
   // For the mean and the variance, or their tangents, and perhaps a gradient of x.
   Tensors parted(Tensors results) const {
+    if (turned_ && results.size() > 2 && results[2].defined()) results[2] = results[2].mT();
     for (size_t n = 0; n < results.size() && batch_ > 0; ++n) {
       if (results[n].defined())
         results[n] = results[n].view_symint(n < 2 ? statistics_ : x_.sym_sizes());
@@ -47,6 +51,7 @@ class Groups {
  private:
   const Tensor& x_;
   int64_t batch_;
+  bool turned_;  // the order within a plane does not matter, so the kernels see it as it lies
   SymInt count_;
   c10::SymDimVector statistics_;
 };
@@ -73,8 +78,9 @@ Tensor backward(const Tensor& grad_mean, const Tensor& grad_variance, const Tens
   const ChannelSweeps sweeps = groups.sweeps(Gaps::kept);
   const Tensor grad_x = sweeps.like_x();
   if (sweeps.has_data())
-    sweeps.run(spreading(sweeps, grad_variance, correction), {sweeps.x()},
-               {mean, grad_mean, grad_variance}, {grad_x});
+    sweeps.run(spreading(sweeps, grad_variance, correction),
+               {grad_variance.defined() ? sweeps.x() : Tensor()}, {grad_mean, mean, grad_variance},
+               {grad_x});
   return groups.parted({{}, {}, grad_x})[2];
 }
 
@@ -95,7 +101,7 @@ Tensors double_backward(const Tensor& grad_grad_x, const Tensor& grad_mean,
   const Tensors tangents = sweeps.moment_tangents(tangent, mean, correction);
   if (grad_x.defined())
     sweeps.run(spreading(sweeps, grad_variance, correction), {tangent},
-               {tangents[0], Tensor(), grad_variance}, {grad_x});
+               {Tensor(), tangents[0], grad_variance}, {grad_x});
   return groups.parted(only(wanted, joined(tangents, {grad_x})));
 }
 

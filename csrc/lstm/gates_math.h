@@ -67,22 +67,17 @@ using SeparateGates = Gates<Parts<1, 1, 1, 1, 1>, Parts<>>;
 using PeepholeGates = Gates<Parts<1, 4>, Parts<4, 3>>;
 
 // Moves four blocks of columns between one tensor and four.
-template <bool Splitting>
 struct MoveQuarters : SweepCounts<4, 0, 4, 0> {
-  static TORCHOPS_INLINE constexpr int input_parts(int /*input*/) { return Splitting ? 4 : 1; }
-  static TORCHOPS_INLINE constexpr int output_parts(int /*output*/) { return Splitting ? 1 : 4; }
-
   TORCHOPS_MAP {
     TORCHOPS_UNROLL
     for (int n = 0; n < 4; ++n) out[n] = in[n];
   }
 };
 
-#define TORCHOPS_GATES(Device)                                    \
-  TORCHOPS_FORMULA(Device, PackedGates);                          \
-  TORCHOPS_FORMULA(Device, SeparateGates);                        \
-  TORCHOPS_FORMULA(Device, PeepholeGates);                        \
-  template void run(Device, const MapSweep<MoveQuarters<true>>&); \
-  template void run(Device, const MapSweep<MoveQuarters<false>>&)
+#define TORCHOPS_GATES(Device)             \
+  TORCHOPS_FORMULA(Device, PackedGates);   \
+  TORCHOPS_FORMULA(Device, SeparateGates); \
+  TORCHOPS_FORMULA(Device, PeepholeGates); \
+  template void run(Device, const MapSweep<MoveQuarters>&)
 
 }  // namespace torchops

@@ -3,7 +3,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "core/cpu.h"
-#include "core/tensors.h"
+#include "core/sweep_layout.h"
 #include "lstm/gates_math.h"
 
 namespace torchops {
@@ -34,7 +34,7 @@ const Tensor& check_quarters(const Tensors& quarters) {
 
 // The sweep's own CPU kernel would convert 16-bit values twice.
 void copy_rows(const Sweep& sweep) {
-  const int64_t width = sweep.channels;
+  const int64_t width = sweep.inner;
   parallel_ranges(sweep.rows, 2 * width, [&](int64_t begin, int64_t end) {
     for (int64_t i = 4 * begin; i < 4 * end; ++i) {
       const auto& [source, source_pitch] = sweep.inputs[i % 4];
@@ -48,25 +48,39 @@ void copy_rows(const Sweep& sweep) {
   });
 }
 
-template <bool Splitting>
-void move_quarters(const Tensor& whole, const Tensors& quarters) {
-  if (whole.is_meta() || whole.numel() == 0) return;
-  const int64_t width = whole.size(-1) / 4;
-  MapSweep<MoveQuarters<Splitting>> job{
-      {}, {dtype_of(whole), 1, whole.numel() / (4 * width), width, 1}};
-  Inputs inputs;
-  const void* source = Splitting ? inputs.dense(whole) : nullptr;
+void move(const Tensor& whole, const Sweep& sweep) {
+  if (whole.is_cpu() && sweep.has_dense_columns()) return copy_rows(sweep);
+  run_on_device_of(whole, MapSweep<MoveQuarters>{{}, sweep});
+}
+
+Sweep sweep_over_quarter(const Tensor& whole) {
+  return {dtype_of(whole), 1, whole.numel() / whole.size(-1), 1, whole.size(-1) / 4};
+}
+
+void split_into(const Tensors& quarters, const Tensor& whole) {
+  Sweep sweep = sweep_over_quarter(whole);
+  Inputs held;
+  const auto found = placement_of(whole, at::MemoryFormat::Contiguous, whole.size(-1));
+  const Placement placement = found.value_or(Placement{whole.size(-1), {}});
+  const void* source = found ? held.as_is(whole) : held.dense(whole);
   for (int n = 0; n < 4; ++n) {
-    if constexpr (Splitting) {
-      job.sweep.inputs[n] = {
-          quarters[n].defined() ? advance(source, job.sweep.dtype, n * width) : nullptr, 4 * width};
-      job.sweep.outputs[n] = {target_of(quarters[n]), width};
-    } else {
-      job.sweep.inputs[n] = {inputs.dense(quarters[n]), width};
-      job.sweep.outputs[n] = {advance(target_of(whole), job.sweep.dtype, n * width), 4 * width};
-    }
+    if (!quarters[n].defined()) continue;
+    sweep.inputs[n] = {advance(source, sweep.dtype, placement.spacing.offset(n * sweep.inner)),
+                       placement.pitch};
+    sweep.spacings[n] = placement.spacing;
+    sweep.outputs[n] = {target_of(quarters[n]), sweep.inner};
   }
-  whole.is_cpu() ? copy_rows(job.sweep) : run_on_device_of(whole, job);
+  move(whole, sweep);
+}
+
+void concat_into(const Tensor& whole, const Tensors& quarters) {
+  Sweep sweep = sweep_over_quarter(whole);
+  Inputs held;
+  for (int n = 0; n < 4; ++n) {
+    place_input(sweep, n, quarters[n], at::MemoryFormat::Contiguous, held);
+    sweep.outputs[n] = {advance(target_of(whole), sweep.dtype, n * sweep.inner), whole.size(-1)};
+  }
+  move(whole, sweep);
 }
 
 Tensors split_wanted(const Tensor& x, int64_t wanted) {
@@ -75,7 +89,7 @@ Tensors split_wanted(const Tensor& x, int64_t wanted) {
   for (int n = 0; n < 4; ++n) {
     if (wants(wanted, n)) quarters[n] = empty(sizes, x.options());
   }
-  move_quarters<true>(x, quarters);
+  if (!x.is_meta() && x.numel() > 0) split_into(quarters, x);
   return quarters;
 }
 
@@ -87,7 +101,7 @@ Tensor concat(const Tensor& x0, const Tensor& x1, const Tensor& x2, const Tensor
   c10::SymDimVector sizes(model.sym_sizes());
   sizes.back() = sizes.back() * 4;
   Tensor whole = empty(sizes, model.options());
-  move_quarters<false>(whole, quarters);
+  if (!whole.is_meta() && whole.numel() > 0) concat_into(whole, quarters);
   return whole;
 }
 

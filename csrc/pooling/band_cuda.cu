@@ -10,8 +10,7 @@ namespace torchops {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kBandCells = 7168;
-constexpr int kMostBandCells = 14336;
+constexpr int kBandBytes = 28 * 1024;  // of sums, or up to twice that for a band of two strides
 constexpr int kMostClasses = 32;
 
 // An axis as the windows of one class see it.
@@ -46,14 +45,16 @@ Bands bands_for(const Pool& pool) {
   const PoolAxis<int>& axis = axis_of(grid, bands.axis);
   bands.input_unit = grid.input_plane / axis.input;
   bands.output_unit = grid.output_plane / axis.output;
-  const int fitting = std::max(kBandCells / bands.input_unit,
-                               std::min(2 * axis.stride, kMostBandCells / bands.input_unit));
+  const int sum_bytes = greater(size_of(pool.dtype), 4);
+  const int cells = kBandBytes / sum_bytes;
+  const int fitting =
+      std::max(cells / bands.input_unit, std::min(2 * axis.stride, 2 * cells / bands.input_unit));
   bands.count = ceil_div(axis.input, std::max(fitting, 1));
   bands.length = ceil_div(axis.input, bands.count);
-  bands.planes = bands.count > 1 ? 1
-                                 : std::clamp<int64_t>(
-                                       kBandCells / std::max(grid.input_plane, grid.output_plane),
-                                       1, pool.outer);
+  bands.planes = bands.count > 1
+                     ? 1
+                     : std::clamp<int64_t>(cells / std::max(grid.input_plane, grid.output_plane), 1,
+                                           pool.outer);
   bands.most_windows =
       bands.count == 1
           ? axis.output
@@ -76,7 +77,7 @@ Bands bands_for(const Pool& pool) {
   bands.by_stride = Divisor(axis.stride);
   const int64_t windows = int64_t{bands.planes} * bands.most_windows * bands.output_unit;
   const int64_t sums = span_bytes(
-      sizeof(float) * (int64_t{bands.planes} * bands.length * bands.input_unit + 2 * kPackBytes));
+      sum_bytes * (int64_t{bands.planes} * bands.length * bands.input_unit + 2 * kPackBytes));
   const int64_t values = span_bytes(windows * size_of(pool.dtype));
   bands.bytes = static_cast<int>(std::min<int64_t>(sums + values + span_bytes(windows), INT_MAX));
   bands.values_offset = static_cast<int>(sums);
@@ -86,13 +87,13 @@ Bands bands_for(const Pool& pool) {
 
 // Writes sums[0, count) to result[0, count). They are equally far from a pack's boundary.
 template <class T>
-__device__ __forceinline__ void write_band(const float* sums, T* result, int lead, int count) {
+__device__ __forceinline__ void write_band(const RealOf<T>* sums, T* result, int lead, int count) {
   constexpr int V = kPackSize<T>;
   const int head = min((V - lead) % V, count);
   const int tail = head + (count - head) / V * V;
   for (int i = head + threadIdx.x * V; i < tail; i += kThreads * V) {
-    float pack[V];
-    Reader<float, float>(sums, nullptr).load(i, pack);
+    RealOf<T> pack[V];
+    Reader<RealOf<T>, RealOf<T>>(sums, nullptr).load(i, pack);
     store(shifted(result, i), pack);
   }
   const int i = threadIdx.x < V ? threadIdx.x : tail + threadIdx.x - V;
@@ -104,6 +105,7 @@ template <class T, bool Deep, bool Interleaved, bool AllTies>
 __global__ void __launch_bounds__(kThreads)
     pool_band_kernel(const __grid_constant__ Bands bands,
                      const __grid_constant__ PoolScatter args) {
+  using R = RealOf<T>;
   const Strips<int>& grid = bands.grid;
   const PoolAxis<int>& axis = axis_of(grid, bands.axis);
   int plane = blockIdx.x;
@@ -129,9 +131,9 @@ __global__ void __launch_bounds__(kThreads)
   const int first_cell = plane * grid.input_plane + start * bands.input_unit;
   const unsigned cells = planes * length * bands.input_unit;
   const int lead = first_cell % kPackSize<T>;
-  float* sums = shared_memory<float>() + lead;
-  for (int i = threadIdx.x; i * 4 < lead + static_cast<int>(cells); i += kThreads)
-    shared_memory<float4>()[i] = {};
+  R* sums = shared_memory<R>() + lead;
+  for (int i = threadIdx.x; i * kPackSize<R> < lead + static_cast<int>(cells); i += kThreads)
+    shared_memory<uint4>()[i] = {};
   // From a window's corner to each of its cells; counted from the band's first window and cell.
   __shared__ int distances[kMostByteCells];
   static_assert(kThreads == kMostByteCells);
@@ -174,7 +176,7 @@ __global__ void __launch_bounds__(kThreads)
           if constexpr (AllTies) {
             // Ties are rare, so they are first looked for without regard to the padding.
             const T* input = shifted(static_cast<const T*>(args.input), first_cell);
-            const float maximum = widen(static_cast<const T*>(args.output)[first_output + window]);
+            const R maximum = widen(static_cast<const T*>(args.output)[first_output + window]);
             const int chosen = corner + distances[offsets[window]];
             bool tied = false;
 #pragma unroll 9
@@ -202,16 +204,15 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 bool try_bands(const Gpu& gpu, const PoolScatter& args) {
-  constexpr int kMostBytes = 80 * 1024;
-  if (!is_small(args) || args.dtype == DType::float64 || args.cells() > kMostByteCells)
-    return false;
+  constexpr int kMostBytes = 96 * 1024;
+  if (!is_small(args) || args.cells() > kMostByteCells) return false;
   const Bands bands = bands_for(args);
   const auto& [deep, down, across] = bands.classes;
   if (bands.bytes > kMostBytes || int64_t{deep.period} * down.period * across.period > kMostClasses)
     return false;
   const Grid grid{ceil_div(args.outer, bands.planes) * bands.count, kThreads,
                   static_cast<size_t>(bands.bytes)};
-  with_narrow_storage(args.dtype, [&](auto type) {
+  with_storage(args.dtype, [&](auto type) {
     using T = decltype(type);
     const bool is_deep = bands.axis == 0;
     const auto kernel = args.input != nullptr ? pool_band_kernel<T, true, true, true>

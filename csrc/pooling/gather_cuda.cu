@@ -16,7 +16,7 @@ template <class Word, class Index, class Offset, bool Deep>
 __global__ void __launch_bounds__(kStripThreads)
     pool_gather_kernel(Strips<Index> grid, Taps taps, DivisorOf<Index> index_period,
                        const Offset* __restrict__ offsets, const Word* __restrict__ values,
-                       Word* __restrict__ result) {
+                       int value_step, Word* __restrict__ result) {
   using Unsigned = std::make_unsigned_t<Index>;
   Strip<Index> at;
   if (!grid.template locate<1>(at)) return;
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kStripThreads)
   const Unsigned slice = row * grid.height.input;
   const Unsigned corner = grid.depth.start(at.z) * slice + grid.height.start(top) * row +
                           grid.width.start(at.x) * unit + (kIndices ? 0 : at.channel);
-  if (!kIndices) values = shifted(values, at.outer * grid.input_plane);
+  if (!kIndices) values += int64_t{at.outer * grid.input_plane} * value_step;
   Word selected[kRows];
   TORCHOPS_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kStripThreads)
       Index plane = position;
       selected[r] = index_period.split(plane);
     } else {
-      selected[r] = *shifted(values, min(position, Unsigned(grid.input_plane - 1)));
+      selected[r] = values[int64_t{value_step} *
+                           static_cast<Index>(min(position, Unsigned(grid.input_plane - 1)))];
     }
   }
   TORCHOPS_UNROLL
@@ -94,7 +95,7 @@ void launch_gather(const Gpu& gpu, const PoolGather& args) {
     launch(gpu, kernel, grid.grid(), grid,
            Taps{Divisor(args.width.kernel), Divisor(args.height.kernel)},
            DivisorOf<Index>(args.index_period), static_cast<const Offset*>(args.offsets),
-           static_cast<const Word*>(args.values), static_cast<Word*>(args.result));
+           static_cast<const Word*>(args.values), args.value_step, static_cast<Word*>(args.result));
   };
   args.values == nullptr ? gather(int64_t{}) : with_word(size_of(args.dtype), gather);
 }

@@ -1,7 +1,7 @@
 // Max pooling: the public operators, and the fused ones that they call.
 #include <ATen/ops/where.h>
 
-#include "core/tensors.h"
+#include "core/sweep_layout.h"
 #include "pooling/reference.h"
 
 namespace torchops {
@@ -101,9 +101,14 @@ Tensor gather_ties(const Tensor& values, const Tensor& input, const Tensor& outp
   Tensor result = empty(pooling.output_sizes, values.options(), pooling.format);
   if (needs_kernel(result)) {
     Inputs inputs;
-    run_on_device_of(values,
-                     PoolGather{pooling.selection(inputs, values, offsets, input, output),
-                                inputs.aligned(values, pooling.format), target_of(result), 1});
+    // Each window reads one value, so a copy would take longer than the whole gather.
+    const auto placement =
+        input.defined() ? std::nullopt : placement_of(values, pooling.format, values.numel());
+    const bool even = placement && placement->spacing.is_even();
+    run_on_device_of(
+        values, PoolGather{pooling.selection(inputs, values, offsets, input, output),
+                           even ? inputs.as_is(values) : inputs.aligned(values, pooling.format),
+                           target_of(result), 1, even ? placement->spacing.steps[0] : 1});
   }
   return result;
 }

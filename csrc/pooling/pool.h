@@ -72,6 +72,7 @@ struct PoolGather : PoolSelection {
   const void* values;    // like the input; if null, the result is the int64 index of each cell
   void* result;          // like the output
   int64_t index_period;  // the cells of one of the user's planes, which may be rows here
+  int value_step = 1;    // between the values; only ties="first" takes another
 };
 
 template <class Body>

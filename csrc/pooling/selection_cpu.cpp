@@ -221,43 +221,44 @@ void gather(const PoolGather& args) {
   const Selection<T, Offset> selection(args);
   const Bands bands(args, false);
   const auto plane = static_cast<uint64_t>(args.input_plane());
-  parallel_ranges(args.outer * bands.count, bands.size * bands.unit,
-                  [&](int64_t begin, int64_t end) {
-                    Staging<RealOf<T>> staging;
-                    for (int64_t task = begin; task < end; ++task) {
-                      const int64_t outer = task / bands.count;
-                      const Range band = bands.at(task);
-                      const Windows windows = bands.windows(args, band);
-                      if (args.values == nullptr) {
-                        auto* indices = static_cast<int64_t*>(args.result);
-                        const int64_t inner = args.inner;
-                        const int64_t period = args.index_period;
-                        selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
-                          const int64_t index = inner == 1 ? cell : cell / inner;
-                          indices[window] = index < period ? index : index % period;
-                        });
-                        continue;
-                      }
-                      const T* values = static_cast<const T*>(args.values) + outer * plane;
-                      if (!selection.goes_by_taps()) {
-                        T* result = static_cast<T*>(args.result);
-                        selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
-                          result[window] = static_cast<uint64_t>(cell) < plane ? values[cell] : T{};
-                        });
-                        continue;
-                      }
-                      const int64_t first = outer * args.output_plane() + band.begin * bands.unit;
-                      const int64_t count = (band.end - band.begin) * bands.unit;
-                      RealOf<T>* sums = staging.target(args.result, args.dtype, first, count);
-                      std::fill_n(sums, count, 0);
-                      selection.for_each_tap(outer, windows, {0, args.input_plane()},
-                                             [=](int64_t window, int64_t cell, bool selected) {
-                                               sums[window - first] +=
-                                                   zero_unless(selected, widen(values[cell]));
-                                             });
-                      staging.commit(args.result, args.dtype, first, count);
-                    }
-                  });
+  parallel_ranges(
+      args.outer * bands.count, bands.size * bands.unit, [&](int64_t begin, int64_t end) {
+        Staging<RealOf<T>> staging;
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t outer = task / bands.count;
+          const Range band = bands.at(task);
+          const Windows windows = bands.windows(args, band);
+          if (args.values == nullptr) {
+            auto* indices = static_cast<int64_t*>(args.result);
+            const int64_t inner = args.inner;
+            const int64_t period = args.index_period;
+            selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
+              const int64_t index = inner == 1 ? cell : cell / inner;
+              indices[window] = index < period ? index : index % period;
+            });
+            continue;
+          }
+          const int64_t step = args.value_step;
+          const T* values = static_cast<const T*>(args.values) + outer * plane * step;
+          if (step != 1 || !selection.goes_by_taps()) {
+            T* result = static_cast<T*>(args.result);
+            selection.for_each(outer, windows, [=](int64_t window, int64_t cell) {
+              result[window] = static_cast<uint64_t>(cell) < plane ? values[cell * step] : T{};
+            });
+            continue;
+          }
+          const int64_t first = outer * args.output_plane() + band.begin * bands.unit;
+          const int64_t count = (band.end - band.begin) * bands.unit;
+          RealOf<T>* sums = staging.target(args.result, args.dtype, first, count);
+          std::fill_n(sums, count, 0);
+          selection.for_each_tap(outer, windows, {0, args.input_plane()},
+                                 [=](int64_t window, int64_t cell, bool selected) {
+                                   sums[window - first] +=
+                                       zero_unless(selected, widen(values[cell]));
+                                 });
+          staging.commit(args.result, args.dtype, first, count);
+        }
+      });
 }
 
 }  // namespace

@@ -105,7 +105,8 @@ inline bool is_small(const Pool& pool) {
 }
 
 // Calls body(T{}, Int<V>{}, Window{}, Index{}, Offset{}) with the fastest instance that fits.
-template <bool FixedWithoutPacks, class Body>
+// Without `FixedForAll`, only packs of the narrower types have fixed windows.
+template <bool FixedForAll, class Body>
 void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body) {
   with_storage(pool.dtype, [&](auto type) {
     using T = decltype(type);
@@ -118,8 +119,7 @@ void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body)
         return ((windows.matches(pool) && (body(type, pack, windows, int{}, uint8_t{}), true)) ||
                 ...);
       };
-      if constexpr (!std::is_same_v<T, double> &&
-                    (FixedWithoutPacks || decltype(pack)::value > 1)) {
+      if constexpr (FixedForAll || (sizeof(T) <= 4 && decltype(pack)::value > 1)) {
         if (fixed_windows &&
             tries(FixedWindow<2, 2, 2, 2>{}, FixedWindow<3, 2, 3, 2>{}, FixedWindow<3, 1, 3, 1>{},
                   FixedWindow<1, 1, 2, 2>{}, FixedWindow<1, 1, 3, 2>{})) {

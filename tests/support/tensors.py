@@ -87,6 +87,11 @@ def transposed(tensor):
     return tensor.permute(reverse).contiguous().permute(reverse)
 
 
+def turned(tensor):
+    """The same values, with the last two dimensions swapped in memory."""
+    return tensor.mT.contiguous().mT if tensor.dim() >= 2 else tensor
+
+
 def misaligned(tensor):
     """The same strides, starting one element past an aligned address. `tensor` must be dense."""
     storage = _poisoned(tensor, (tensor.numel() + 2,))
