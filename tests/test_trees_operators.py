@@ -49,6 +49,20 @@ def test_compose(device, rows, dim, with_tensor, dtype):
     assert_matches_formula(torchops.tensor_compose, formulas.tensor_compose, arguments)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("rows", "dim", "with_tensor", "dtype"),
+    [
+        case(130, 65, True, torch.float32),
+        case(550, 40, True, torch.float64),
+        case(300, 512, False, torch.float32),
+    ],
+)
+def test_compose_of_one_large_product(rows, dim, with_tensor, dtype):
+    arguments = place(compose_arguments(rows, dim, with_tensor), "cuda", dtype)
+    assert_matches_formula(torchops.tensor_compose, formulas.tensor_compose, arguments)
+
+
 @pytest.mark.parametrize("with_tensor", [False, True])
 def test_compose_without_bias(device, with_tensor):
     arguments = place(compose_arguments(5, 6, with_tensor) | {"bias": None}, device)

@@ -41,6 +41,12 @@ class Checks {
 // pass, but would lower the matrix products of its backward pass.
 bool backward_may_be_autocast();
 
+// Whether autograd may want this tensor's gradient. vmap hides whether it requires one.
+inline bool may_be_recorded(const Tensor& tensor) {
+  return at::GradMode::is_enabled() &&
+         (tensor.requires_grad() || tensor.key_set().has_any(c10::functorch_transforms_ks));
+}
+
 // The type that sums of this tensor run in.
 inline at::ScalarType real_type(const Tensor& tensor) {
   return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;

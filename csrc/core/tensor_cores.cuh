@@ -5,6 +5,12 @@
 
 namespace torchops {
 
+__device__ __forceinline__ uint32_t to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
 // Each number as the sum of two TF32 numbers. The hardware ignores the low bits of the second.
 template <int N>
 struct SplitFloats {
@@ -56,8 +62,12 @@ __device__ __forceinline__ void multiply_add(const SplitFloats<4>& a, const Spli
 struct SplitSums {
   float parts[3][4] = {};
 
-  __device__ __forceinline__ void add(const SplitFloats<4>& a, const SplitFloats<2>& b) {
+  __device__ __forceinline__ void add_high(const SplitFloats<4>& a, const SplitFloats<2>& b) {
     multiply_add(a.high, b.high, parts[0]);
+  }
+
+  __device__ __forceinline__ void add(const SplitFloats<4>& a, const SplitFloats<2>& b) {
+    add_high(a, b);
     multiply_add(a.low, b.high, parts[1]);
     multiply_add(a.high, b.low, parts[2]);
   }

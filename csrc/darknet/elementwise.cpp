@@ -227,8 +227,7 @@ Tensor mask_fill(const Tensor& x, const Tensor& mask, const at::Scalar& mask_val
   check.shape("mask", mask, x.sym_sizes(), "x's");
   const double filling = value.value_or(mask_value).toDouble();
   // The backward would read a float64 mask again, which takes longer than to make one of flags.
-  const bool wide =
-      x.scalar_type() == at::kDouble && at::GradMode::is_enabled() && x.requires_grad();
+  const bool wide = x.scalar_type() == at::kDouble && may_be_recorded(x);
   if (mask.scalar_type() == x.scalar_type() && !wide)
     return fused(x, mask.detach(), mask_value.toDouble(), filling)[0];
   return at::where(mask.eq(mask_value), filling, x);

@@ -233,11 +233,8 @@ Tensors max_pool(const Tensor& input, const Ints& kernel_size, const Ints& strid
       named, input, Window(named, Dimensions, kernel_size, stride, padding, dilation, ceil_mode),
       ties);
   const Tensor raised = request.raise(input);
-  // A program that is being traced may be trained later, and vmap hides what requires a gradient.
-  const bool recorded =
-      (at::GradMode::is_enabled() &&
-       (input.requires_grad() || input.key_set().has_any(c10::functorch_transforms_ks))) ||
-      input.key_set().has(c10::DispatchKey::Python);
+  // A program that is being traced may be trained later.
+  const bool recorded = may_be_recorded(input) || input.key_set().has(c10::DispatchKey::Python);
   const Tensors found = request.all_ties ? all(raised, request.packed)
                                          : first(raised, request.packed, recorded || WithIndices);
   if (!WithIndices) return {request.lower(found[0])};

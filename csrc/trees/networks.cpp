@@ -1,5 +1,7 @@
 // The tree networks and tensor_compose: checks, reference and registration.
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/where.h>
@@ -25,6 +27,8 @@ constexpr int64_t kLargestSize = 8192;
 struct Network {
   Tensor leaves, leaf_cells, tensor, weight, bias;
 
+  Tensors list() const { return {leaves, leaf_cells, tensor, weight, bias}; }
+
   TreeCell cell() const {
     return leaf_cells.defined() ? TreeCell::lstm
            : tensor.defined()   ? TreeCell::tensor
@@ -34,6 +38,28 @@ struct Network {
   SymInt gates() const { return size() * (leaf_cells.defined() ? 5 : 1); }
   SymInt products() const { return tensor.defined() ? size() * size() * 2 : gates(); }
 };
+
+// Each tensor in the type type_of(its number), through one launch for all.
+template <class TypeOf>
+Tensors converted(Tensors tensors, const TypeOf& type_of) {
+  Tensors sources, targets;
+  for (size_t n = 0; n < tensors.size(); ++n) {
+    if (!tensors[n].defined() || tensors[n].scalar_type() == type_of(n)) continue;
+    sources.push_back(tensors[n]);
+    tensors[n] = empty(tensors[n].sym_sizes(), tensors[n].options().dtype(type_of(n)));
+    targets.push_back(tensors[n]);
+  }
+  if (!targets.empty() && !targets[0].is_meta()) at::_foreach_copy_(targets, sources);
+  return tensors;
+}
+
+// 16-bit networks run in float32, which keeps errors from growing with the height. The leaves are
+// converted later, as they are copied.
+Network with_real_parameters(const Network& network) {
+  const Tensors reals = converted({network.tensor, network.weight, network.bias},
+                                  [&](size_t /*n*/) { return real_type(network.leaves); });
+  return {network.leaves, network.leaf_cells, reals[0], reals[1], reals[2]};
+}
 
 void check_parameters(const Checks& check, const Network& network) {
   const SymInt size = network.size();
@@ -55,7 +81,7 @@ constexpr Checks check("tree network");
 // Returns the number of inner nodes. Without a schedule, the two halves of the leaves are paired.
 SymInt check_network(const Network& network, const Tensor& schedule) {
   check.rank("leaves", network.leaves, 2, 2, "[num_leaves, d]");
-  check.dtype("leaves", network.leaves, {at::kFloat, at::kDouble});
+  check.floating("leaves", network.leaves);
   check.floating("bias", network.bias);
   check.like("leaf_cells", network.leaf_cells, "leaves", network.leaves);
   check.that(!network.tensor.defined() || !network.leaf_cells.defined(),
@@ -77,16 +103,19 @@ SymInt check_network(const Network& network, const Tensor& schedule) {
   return schedule.sym_size(0);
 }
 
+Tensor sums_of(const Network& network, const Tensor& pairs) {
+  if (!network.tensor.defined()) return at::linear(pairs, network.weight, network.bias);
+  const Tensor slopes = at::linear(pairs, network.tensor.flatten(0, 1), network.weight.flatten())
+                            .unflatten_symint(1, network.weight.sym_sizes());
+  const Tensor sums = at::bmm(pairs.unsqueeze(1), slopes.mT()).squeeze(1);
+  return network.bias.defined() ? sums.add(network.bias) : sums;
+}
+
 // Returns the states and, for an LSTM, the cells of a level's nodes.
 Tensors compose(const Network& network, const Tensor& pairs, const Tensor& left_cells,
                 const Tensor& right_cells) {
   const SymInt size = network.size();
-  Tensor sums = at::linear(pairs, network.weight, network.bias);
-  if (network.tensor.defined()) {
-    const Tensor products =
-        at::linear(pairs, network.tensor.flatten(0, 1)).unflatten_symint(1, {size, size * 2});
-    sums = sums.add(products.mul(pairs.unsqueeze(1)).sum(2));
-  }
+  const Tensor sums = sums_of(network, pairs);
   if (!network.leaf_cells.defined()) return {sums.tanh(), {}};
   const auto gate = [&](int n) { return Composed{sums.narrow_symint(1, size * n, size)}; };
   const Composed cell =
@@ -124,10 +153,9 @@ Tensor compose_levels(const Network& network, at::IntArrayRef bounds, const Tens
 }
 
 // It reads where the schedule's levels end on the host.
-Tensors reference(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& tensor,
-                  const Tensor& weight, const Tensor& bias, const Tensor& schedule, bool /*lean*/) {
-  const Network network{leaves, leaf_cells, tensor, weight, bias};
-  const SymInt count = check_network(network, schedule);
+Tensors composed_walk(const Network& network, const Tensor& schedule, const SymInt& count) {
+  const Tensor& leaves = network.leaves;
+  const Tensor& leaf_cells = network.leaf_cells;
   if (!schedule.defined()) {
     const auto half = [&](const Tensor& x, int side) {
       return x.defined() ? x.narrow_symint(0, count * side, count) : x;
@@ -162,6 +190,14 @@ Tensors reference(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& 
   const SymInt size = network.size();
   const auto part = [&](int n) { return all.narrow_symint(1, size * n, size).contiguous(); };
   return {part(0), part(1), {}, {}};
+}
+
+Tensors reference(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& tensor,
+                  const Tensor& weight, const Tensor& bias, const Tensor& schedule, bool /*lean*/) {
+  const SymInt count = check_network({leaves, leaf_cells, tensor, weight, bias}, schedule);
+  const auto real = [&](const Tensor& x) { return cast(x, real_type(leaves)); };
+  return composed_walk({real(leaves), real(leaf_cells), real(tensor), real(weight), real(bias)},
+                       schedule, count);
 }
 
 // Σ gates ⊗ middle ⊗ last over the rows, where `middle` may be absent. Going by runs of rows bounds
@@ -215,15 +251,16 @@ class Walker {
  public:
   // A `lean` trace leaves out the products, which the walks by units do not need.
   Walker(const Network& network, const Tensor& schedule, bool lean)
-      : network_(network),
-        schedule_(schedule),
+      : schedule_(schedule),
         lean_(lean && network.tensor.defined()),
         rows_(check_network(network, schedule)),
-        nodes_(network.leaves.sym_size(0) + rows_) {}
+        nodes_(network.leaves.sym_size(0) + rows_),
+        given_(network.list()),
+        network_(with_real_parameters(network)) {}
 
   Trace up() {
     Trace trace = allocate(network_, !lean_);
-    if (!has_work() || by_units(WalkUp{describe(trace, {}, nullptr)})) return trace;
+    if (!has_work() || by_units(WalkUp{describe(trace, {}, nullptr), is_rough()})) return trace;
     Trace whole = trace;
     if (lean_) whole.products = matrix_of(rows_, network_.products());
     run_on_device_of(trace.states, WalkUp{describe(whole, {}, nullptr)});
@@ -264,6 +301,10 @@ class Walker {
     return result;
   }
 
+  Tensors in_given_types(const Tensors& gradients) const {
+    return converted(gradients, [&](size_t n) { return given_[n].scalar_type(); });
+  }
+
   // The parameters' gradients are products over all nodes at once. They are linear in the gates'
   // gradients, so `slopes` and `along` give their tangents by the product rule.
   Tensors gradients(int64_t wanted, const Trace& trace, const Adjoint& adjoint,
@@ -296,8 +337,10 @@ class Walker {
 
  private:
   bool has_work() const { return !network_.leaves.is_meta() && rows_ > 0 && network_.size() > 0; }
+  // One level of 16-bit numbers loses nothing in TF32, and has no height for errors to grow with.
+  bool is_rough() const { return !schedule_.defined() && network_.leaves.element_size() == 2; }
   Tensor matrix_of(const SymInt& rows, const SymInt& columns) const {
-    return empty({rows, columns}, network_.leaves.options());
+    return empty({rows, columns}, network_.weight.options());
   }
 
   static Tensor products_by(const Tensor& matrix, const Tensor& pairs) {
@@ -365,7 +408,7 @@ class Walker {
                             const SymInt& columns) {
       check.floating(name, tensor);
       check.shape(name, tensor, {rows, columns}, "the forward pass's");
-      check.dtype(name, tensor, {network_.leaves.scalar_type()});
+      check.dtype(name, tensor, {real_type(network_.leaves)});
     };
     expect("states", trace.states, nodes_, network_.size());
     if (network_.leaf_cells.defined()) expect("cells", trace.cells, nodes_, network_.size());
@@ -385,7 +428,7 @@ class Walker {
     const Schedule schedule{static_cast<const int32_t*>(held_.dense(schedule_)),
                             static_cast<int>(rows_.expect_int()),
                             static_cast<int>(nodes_.expect_int())};
-    return {dtype_of(network_.leaves),
+    return {dtype_of(network_.weight),
             tangents != nullptr,
             network_.cell(),
             schedule,
@@ -413,10 +456,11 @@ class Walker {
             buffer(adjoint.gates, tangents.gates), target_of(grad_pairs)};
   }
 
-  Network network_;
   Tensor schedule_;
   bool lean_;
   SymInt rows_, nodes_;
+  Tensors given_;
+  Network network_;
   Inputs held_;
 };
 
@@ -432,7 +476,8 @@ Tensors backward(const Tensor& grad_states, const Tensor& grad_cells, const Tens
                  const Tensor& cells, const Tensor& pairs, const Tensor& products, int64_t wanted) {
   Walker walker({leaves, leaf_cells, tensor, weight, bias}, schedule, lean);
   const Trace trace{states, cells, pairs, products};
-  return walker.gradients(wanted, trace, walker.down(trace, grad_states, grad_cells));
+  return walker.in_given_types(
+      walker.gradients(wanted, trace, walker.down(trace, grad_states, grad_cells)));
 }
 
 Tensors double_backward(const Tensor& grad_grad_leaves, const Tensor& grad_grad_leaf_cells,
@@ -448,32 +493,29 @@ Tensors double_backward(const Tensor& grad_grad_leaves, const Tensor& grad_grad_
     check.like("a second gradient", tangent, name, value);
     return tangent.defined() || !value.defined() ? tangent : at::zeros_like(value);
   };
-  const Network tangents{along(grad_grad_leaves, "leaves", leaves),
-                         along(grad_grad_leaf_cells, "leaf_cells", leaf_cells),
-                         along(grad_grad_tensor, "tensor", tensor),
-                         along(grad_grad_weight, "weight", weight),
-                         along(grad_grad_bias, "bias", bias)};
+  const Network tangents = with_real_parameters(
+      {along(grad_grad_leaves, "leaves", leaves),
+       along(grad_grad_leaf_cells, "leaf_cells", leaf_cells),
+       along(grad_grad_tensor, "tensor", tensor), along(grad_grad_weight, "weight", weight),
+       along(grad_grad_bias, "bias", bias)});
   const Trace saved{states, cells, pairs, products};
   const Adjoint adjoint = walker.down(saved, grad_states, grad_cells);
   const Trace trace = walker.completed(saved);
   const Trace slopes = walker.up_along(trace, tangents);
   const Adjoint adjoint_slopes = walker.down_along(trace, slopes, adjoint, tangents);
   return joined(only(wanted, {slopes.states, slopes.cells}),
-                walker.gradients(wanted >> 2, trace, adjoint, &slopes, &adjoint_slopes));
+                walker.in_given_types(
+                    walker.gradients(wanted >> 2, trace, adjoint, &slopes, &adjoint_slopes)));
 }
 
-// 16-bit networks run in float32, which keeps errors from growing with the height.
+// The states and the cells of all nodes, as reals.
 Tensors walk(const Network& network, const Tensor& schedule) {
   static const Call fused("_tree_network");
-  const at::ScalarType real = real_type(network.leaves);
   const Tensor bias = network.bias.defined()
                           ? network.bias
                           : at::zeros_symint({network.gates()}, network.leaves.options());
-  const Tensors results =
-      fused(cast(network.leaves, real), cast(network.leaf_cells, real), cast(network.tensor, real),
-            cast(network.weight, real), cast(bias, real), schedule, suits_units(network));
-  return {cast(results[0], network.leaves.scalar_type()),
-          cast(results[1], network.leaves.scalar_type())};
+  return fused(network.leaves, network.leaf_cells, network.tensor, network.weight, bias, schedule,
+               suits_units(network));
 }
 
 Tensor recursive_network(const Tensor& leaves, const Tensor& tensor, const Tensor& weight,
@@ -482,7 +524,7 @@ Tensor recursive_network(const Tensor& leaves, const Tensor& tensor, const Tenso
   named.floating("leaves", leaves);
   named.rank("leaves", leaves, 2, 2, "[num_leaves, d]");
   check_parameters(named, {leaves, {}, tensor, weight, bias});
-  return walk({leaves, {}, tensor, weight, bias}, schedule)[0];
+  return cast(walk({leaves, {}, tensor, weight, bias}, schedule)[0], leaves.scalar_type());
 }
 
 Tensors tree_lstm(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& weight,
@@ -491,7 +533,23 @@ Tensors tree_lstm(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& 
   named.floating("leaves", leaves);
   named.rank("leaves", leaves, 2, 2, "[num_leaves, H]");
   check_parameters(named, {leaves, leaf_cells, {}, weight, bias});
-  return walk({leaves, leaf_cells, {}, weight, bias}, schedule);
+  const Tensors results = walk({leaves, leaf_cells, {}, weight, bias}, schedule);
+  return {cast(results[0], leaves.scalar_type()), cast(results[1], leaves.scalar_type())};
+}
+
+// With no backward to prepare for, a single large level is two products, and cuBLAS multiplies
+// faster than a walk that is not by units.
+bool suits_cublas(const Network& network, const Tensor& right) {
+  constexpr double kLeastProducts = 1 << 27;
+  const Tensor& left = network.leaves;
+  if (!left.is_cuda() || left.element_size() == 2 || suits_units(network)) return false;
+  const auto is_recorded = [](const Tensor& x) { return x.defined() && may_be_recorded(x); };
+  const Tensors operands = joined(network.list(), {right});
+  const auto known = [](const SymInt& size) {
+    return static_cast<double>(size.maybe_as_int().value_or(0));
+  };
+  return std::none_of(operands.begin(), operands.end(), is_recorded) &&
+         known(left.sym_numel()) * 2 * known(network.products()) >= kLeastProducts;
 }
 
 Tensor tensor_compose(const Tensor& left, const Tensor& right, const Tensor& tensor,
@@ -501,11 +559,13 @@ Tensor tensor_compose(const Tensor& left, const Tensor& right, const Tensor& ten
   named.rank("left", left, 2, 2, "[N, d]");
   named.floating("right", right);
   named.like("right", right, "left", left);
-  check_parameters(named, {left, {}, tensor, weight, bias});
+  const Network network{left, {}, tensor, weight, bias};
+  check_parameters(named, network);
+  if (suits_cublas(network, right)) return compose(network, at::cat({left, right}, 1), {}, {})[0];
   // A copy, since the backward needs the states as they are.
   return walk({at::cat({left, right}), {}, tensor, weight, bias}, {})[0]
       .narrow_symint(0, left.sym_size(0) * 2, left.sym_size(0))
-      .clone();
+      .to(left.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
 }
 
 }  // namespace
@@ -541,6 +601,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
                    "tensor_compose(Tensor left, Tensor right, Tensor? tensor, Tensor weight, "
                    "Tensor? bias=None) -> Tensor",
                    tensor_compose)
+      .batching(2)
       .promoting({"left", "right", "tensor", "weight"});
 }
 

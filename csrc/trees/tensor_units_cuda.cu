@@ -51,6 +51,7 @@ __device__ __forceinline__ void copy_rows(const float* own, int length, const Ta
 struct Up {
   using Walk = WalkUp;
   static constexpr int forms = 1;
+  static constexpr bool exact = true;
   static constexpr bool triangular = true;  // of M's 8×8 squares, those below the diagonal are zero
 
   // Entry (i, j) of M, for a unit.
@@ -89,10 +90,19 @@ struct Up {
   }
 };
 
+struct RoughUp : Up {
+  static constexpr bool exact = false;
+
+  static __device__ __forceinline__ float entry(const Walk& walk, int unit, int form, int i,
+                                                int j) {
+    return __uint_as_float(to_tf32(Up::entry(walk, unit, form, i, j)));
+  }
+};
+
 struct Down {
   using Walk = WalkDown;
   static constexpr int forms = 2;
-  static constexpr bool triangular = false;
+  static constexpr bool exact = true, triangular = false;
 
   static __device__ __forceinline__ float entry(const Walk& walk, int unit, int form, int i,
                                                 int j) {
@@ -169,7 +179,8 @@ __device__ __forceinline__ void evaluate(int size, const Staged& staged, int fir
       for (int step = 0; step < Steps; ++step) {
         if (Pass::triangular && step % 2 == 0 && step > tile) break;
         const float2 entries = matrix[step * kWarp];
-        products.add(factors[step], SplitFloats<2>({entries.x, entries.y}));
+        const SplitFloats<2> split({entries.x, entries.y});
+        Pass::exact ? products.add(factors[step], split) : products.add_high(factors[step], split);
       }
       TORCHOPS_UNROLL
       for (int n = 0; n < 4; ++n) {
@@ -293,7 +304,7 @@ bool launch_units(const Gpu& gpu, const typename Pass::Walk& walk, int depth) {
 }  // namespace
 
 bool try_by_units(const Gpu& gpu, const WalkUp& walk) {
-  return launch_units<Up>(gpu, walk, 2 * walk.size);
+  return (walk.rough ? launch_units<RoughUp> : launch_units<Up>)(gpu, walk, 2 * walk.size);
 }
 bool try_by_units(const Gpu& gpu, const WalkDown& walk) {
   return launch_units<Down>(gpu, walk, walk.size);

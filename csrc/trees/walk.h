@@ -41,7 +41,9 @@ struct TreeWalk {
   }
 };
 
-struct WalkUp : TreeWalk {};
+struct WalkUp : TreeWalk {
+  bool rough = false;  // whether its products may have the precision of TF32
+};
 
 struct WalkDown : TreeWalk {
   Buffer grad_states, grad_cells;  // [nodes, d]: the incoming gradients, to which it adds

@@ -5,6 +5,7 @@
 
 #include <cuda/ptx>
 
+#include "core/tensor_cores.cuh"
 #include "lstm/sequence/exchange.cuh"
 #include "lstm/sequence/resident_plan.h"
 
@@ -62,12 +63,6 @@ __device__ __forceinline__ void await(Handover what, int set, unsigned round) {
   while (!cuda::ptx::mbarrier_test_wait_parity(barrier_of(what, set), round & 1)) {
   }
 #endif
-}
-
-__device__ __forceinline__ uint32_t to_tf32(float x) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
 }
 
 }  // namespace torchops
