@@ -87,8 +87,20 @@ def test_each_option_matches_a_plain_loop(device, steps, batch, width, direction
     check(device, steps, batch, width, directions, features, dtype)
 
 
+# Steps, batch, width and features, for each type in turn.
+SMALL_WALKS = [
+    *((STEPS, 3, width, "") for width in (1, 16, 17, 32, 33, 48, 49, 65, 64, 96, 97, 100)),
+    *((steps, 2, width, "bare") for steps, width in [(1, 20), (2, 128), (3, 7), (4, 128)]),
+    (5, 300, 6, ""),
+    (40, 1, 50, ""),
+]
 # The path is chosen from estimates of time; these are the choices meant for an H100.
 GPU_PATHS = [
+    # A block takes one sequence.
+    *(
+        case(steps, batch, width, 1 + number % 2, features, DTYPES[number % 4], kernels=True)
+        for number, (steps, batch, width, features) in enumerate(SMALL_WALKS)
+    ),
     # One block holds the weights.
     case(STEPS, 3, 20, 1, "lengths resets dropout zoneout", F32, kernels=True),
     case(STEPS, 9, 64, 2, "packed", TF32, kernels=True),

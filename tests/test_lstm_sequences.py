@@ -408,7 +408,7 @@ def padded_batch(steps, batch, device="cpu"):
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
-def test_compiles_once_to_a_node_a_layer(device, training):
+def test_compiles_once_to_a_single_node(device, training):
     ours = torchops.LSTM(3, 5, 2, batch_first=True, dropout=0.5, **ADDITIONS, device=device)
     graphs = []
 
@@ -427,7 +427,7 @@ def test_compiles_once_to_a_node_a_layer(device, training):
             gradients = torch.autograd.grad(sum(map(torch.sum, outputs)), list(ours.parameters()))
             results.append(named_outputs(outputs + gradients))
         assert_all_near(*results)
-    assert graphs[-1].count("torch.ops.torchops.lstm_layer") == 2
+    assert graphs[-1].count("torch.ops.torchops.") == 1
 
 
 def test_exports_with_any_length_and_batch():

@@ -8,13 +8,13 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from torchops._library import ops
 
 _State = tuple[Tensor, Tensor]
 _Lengths = Tensor | Sequence[int]
+_lstm_stack = ops._lstm_stack.default
 
 # What `repr` leaves out while it has this value.
 _DEFAULTS = {
@@ -321,66 +321,23 @@ class LSTM(nn.Module):
         batch_sizes: Sequence[int] = (),
     ) -> tuple[Tensor, _State]:
         """Takes time-major or packed input, and a state that has been checked."""
-        batch = batch_sizes[0] if batch_sizes else input.shape[1]
-        last_hidden, last_cell = [], []
-        for layer, (hidden, cell) in enumerate(self._states_by_layer(hx)):
-            parameters = self._stacked_parameters(layer)
-            if layer == 0:
-                self._check_input(input, parameters["weight_ih"].dtype)
-            elif self.dropout:
-                input = functional.dropout(input, self.dropout, self.training)
-            input, hidden, cell = lstm_layer(
-                input,
-                hidden,
-                cell,
-                lengths=lengths,
-                resets=resets,
-                recurrent_mask=self._recurrent_mask(input, batch),
-                zoneout_mask=self._zoneout_mask(input),
-                batch_sizes=batch_sizes,
-                eps=self.eps,
-                **parameters,
-            )
-            last_hidden.append(hidden)
-            last_cell.append(cell)
-        if self.num_layers == 1:
-            return input, (last_hidden[0], last_cell[0])
-        return input, (torch.cat(last_hidden), torch.cat(last_cell))
-
-    def _states_by_layer(self, hx: _State | None) -> Sequence[tuple[Tensor | None, Tensor | None]]:
-        if hx is None:
-            return [(None, None)] * self.num_layers
-        if self.num_layers == 1:
-            return [hx]
-        return list(zip(hx[0].chunk(self.num_layers), hx[1].chunk(self.num_layers), strict=True))
-
-    def _stacked_parameters(self, layer: int) -> dict[str, Tensor]:
-        """A layer's arguments to `lstm_layer`.
-
-        Each is read once on every call, because pruning, parametrizations and sharding replace
-        the attributes.
-        """
-        stacked = {}
-        for kind, names in self._names[layer].items():
-            tensors = [getattr(self, name) for name in names]
-            stacked[kind] = torch.stack(tensors) if self.bidirectional else tensors[0].unsqueeze(0)
-        if self.bias:
-            stacked["bias"] = stacked.pop("bias_ih") + stacked.pop("bias_hh")
-        return stacked
-
-    def _recurrent_mask(self, input: Tensor, batch: int) -> Tensor | None:
-        if not (self.recurrent_dropout and self.training):
-            return None
-        ones = input.new_ones(self._directions, batch, self._state_size)
-        return functional.dropout(ones, self.recurrent_dropout)
-
-    def _zoneout_mask(self, input: Tensor) -> Tensor | None:
-        if not self.zoneout:
-            return None
-        shape = (*input.shape[:-1], self._directions * self._state_size)
-        if self.training:
-            return input.new_empty(shape).bernoulli_(self.zoneout)
-        return input.new_full((), self.zoneout).expand(shape)
+        # Each is read on every call, because pruning, parametrizations and sharding replace them.
+        parameters = [
+            getattr(self, name)
+            for layer in self._names
+            for names in layer.values()
+            for name in names
+        ]
+        self._check_input(input, parameters[0].dtype)
+        output, hidden, cell = _lstm_stack(
+            input,
+            *(hx or (None, None)),
+            parameters,
+            *(bool(self.bidirectional), self.bias, self.proj_size > 0, self.layer_norm),
+            *(lengths, resets, batch_sizes),
+            *(self.dropout, self.recurrent_dropout, self.zoneout, self.training, self.eps),
+        )
+        return output, (hidden, cell)
 
     # These checks raise the types that nn.LSTM raises.
 

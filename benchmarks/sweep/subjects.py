@@ -205,8 +205,9 @@ def lstm_layer(draw: Draw) -> Case:
         return leaf(*shape), leaf(1, batch, width), leaf(1, batch, width), *weights
 
     def native(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> Any:
-        layer, training = [weight[0] for weight in weights], torch.is_grad_enabled()
-        return torch.lstm(x, (hidden, cell), layer, False, 1, 0.0, training, False, False)
+        layer, training = [weight[0].contiguous() for weight in weights], torch.is_grad_enabled()
+        state = hidden.contiguous(), cell.contiguous()
+        return torch.lstm(x, state, layer, False, 1, 0.0, training, False, False)
 
     case = new_case("lstm_layer", shape, inputs, lstm_formulas.lstm_layer)
     return replace(case, peers=[*case.peers, Peer("native", native)])

@@ -14,8 +14,8 @@ namespace torchops {
 
 void run(Cpu /*device*/, const MatrixProduct& product) {
   // ATen's BLAS leaves AVX-512 unused on AMD's processors, and so has half the speed.
-  constexpr int64_t kFewestRowsToPack = 48;
-  const bool packs = product.rows >= kFewestRowsToPack && product.columns >= kFewestRowsToPack &&
+  constexpr int64_t kFewestRowsToPack = 24, kFewestColumnsToPack = 6;
+  const bool packs = product.rows >= kFewestRowsToPack && product.columns >= kFewestColumnsToPack &&
                      instruction_set() == InstructionSet::avx512;
   const at::TensorOptions options(product.dtype == DType::float64 ? at::kDouble : at::kFloat);
   const auto matrix = [&](const Matrices& each, int64_t rows, int64_t columns) {

@@ -34,6 +34,7 @@ struct MatrixProduct {
   int batch = 1;
   bool tf32 = false;         // on a GPU, whatever PyTorch's switch for matrix products says
   bool real_result = false;  // on a GPU, c is float32 beside 16-bit factors
+  bool rounded = false;      // on a CPU, the factors may be rounded to bfloat16
 
   DType result_dtype() const { return real_result && size_of(dtype) == 2 ? DType::float32 : dtype; }
 

@@ -15,7 +15,8 @@ class PackedMatrix {
  public:
   static constexpr int kPanel = kPanelBytes / sizeof(R);
 
-  PackedMatrix(const Matrices& matrix, int64_t depth, int64_t columns);
+  // If `rounded`, this matrix and its factors may be rounded to bfloat16 where that is faster.
+  PackedMatrix(const Matrices& matrix, int64_t depth, int64_t columns, bool rounded = false);
 
   // result (+)= factor · this, with the same bits for any number of threads.
   void multiply(const Matrices& factor, int64_t rows, const Matrices& result,
@@ -26,6 +27,10 @@ class PackedMatrix {
     R at[kPanel];
   };
 
+  int64_t words() const { return in_pairs_ ? ceil_div(depth_, 2) : depth_; }
+  void gather(const Matrices& block, int count, R* target) const;
+
+  bool in_pairs_;  // whether each element holds two rounded neighbours along the depth
   int64_t depth_, columns_, panels_;
   std::unique_ptr<Line[]> lines_;  // [panels, depth]
 };

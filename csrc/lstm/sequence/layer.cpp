@@ -144,7 +144,7 @@ Tensors reference(const c10::IValue* arguments) {
   const at::ScalarType type = layer.input.scalar_type();
   return joined(
       {at::cat(outputs, -1).to(type), at::stack(hiddens).to(type), at::stack(cells).to(type)},
-      layer.new_trace(/*whole=*/false).list());
+      LayerTrace().list());
 }
 
 Tensors forward(const c10::IValue* arguments) {
@@ -253,7 +253,7 @@ Tensors lstm_layer(const Tensor& input, const Tensor& hidden, const Tensor& cell
   const at::ScalarType type =
       autocast ? at::autocast::get_autocast_dtype(device) : input.scalar_type();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  // The CPU has no fast arithmetic in 16 bits.
+  // The CPU's kernels take only reals.
   const at::ScalarType computed = input.is_cpu() && type != at::kDouble ? at::kFloat : type;
   bool saving = false;
   const auto ready = [&](const char* name, const Tensor& tensor) {
@@ -278,7 +278,8 @@ Tensors lstm_layer(const Tensor& input, const Tensor& hidden, const Tensor& cell
   const Tensors results =
       fused(operands[0], operands[1], operands[2], operands[3], recurrent_weight, operands[4],
             operands[5], lengths_beside(input, lengths), resets, operands[6], operands[7],
-            batch_sizes, gain_ih.defined() ? std::optional(eps) : std::nullopt, saving);
+            batch_sizes, gain_ih.defined() ? std::optional(eps) : std::nullopt, saving,
+            computed != type && type == at::kBFloat16);
   return {cast(results[0], type), cast(results[1], type), cast(results[2], type)};
 }
 
@@ -308,7 +309,8 @@ LstmLayer::LstmLayer(const c10::IValue* arguments)
       zoneout_mask(tensor_of(arguments[kCount + 3])),
       batch_sizes(arguments[kCount + 4].toIntVector()),
       eps(arguments[kCount + 5].toOptional<double>()),
-      saving(arguments[kCount + 6].toBool()) {
+      saving(arguments[kCount + 6].toBool()),
+      rounded(arguments[kCount + 7].toBool()) {
   check.floating("input", input);
   if (input.is_cpu()) check.dtype("input", input, {at::kFloat, at::kDouble});
   if (packed()) {
@@ -368,10 +370,10 @@ std::array<SymInt, LayerTrace::kCount> trace_widths(const LstmLayer& layer) {
 
 }  // namespace
 
-LayerTrace LstmLayer::new_trace(bool whole) const {
+LayerTrace LstmLayer::new_trace() const {
   const auto widths = trace_widths(*this);
   const auto tensor = [&](int n) {
-    return empty({whole ? rows() : SymInt(0), directions(), widths[n]}, input.options());
+    return widths[n] == 0 ? Tensor() : empty({rows(), directions(), widths[n]}, input.options());
   };
   return {tensor(0), tensor(1), tensor(2), tensor(3), tensor(4)};
 }
@@ -388,7 +390,7 @@ void LstmLayer::check_trace(const LayerTrace& trace) const {
   const auto widths = trace_widths(*this);
   const Tensors tensors = trace.list();
   for (int n = 0; n < LayerTrace::kCount; ++n) {
-    check.floating("a saved tensor", tensors[n]);
+    if (widths[n] != 0) check.floating("a saved tensor", tensors[n]);
     check_operand("a saved tensor", tensors[n], input, {rows(), directions(), widths[n]},
                   "[N, D, width]");
   }
@@ -404,16 +406,20 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   const std::string arguments =
       "Tensor input, Tensor? hidden, Tensor? cell, Tensor weight_ih, Tensor weight_hh, "
       "Tensor? weight_hr, Tensor? parameters, Tensor? lengths, Tensor? resets, "
-      "Tensor? recurrent_mask, Tensor? zoneout_mask, int[] batch_sizes, float? eps, bool saving";
-  const std::string trace =
-      "Tensor products, Tensor input_products, Tensor cells, Tensor recurrent, Tensor unprojected";
+      "Tensor? recurrent_mask, Tensor? zoneout_mask, int[] batch_sizes, float? eps, bool saving, "
+      "bool rounded";
+  const auto trace = [](const char* type) {
+    return c10::str(type, " products, ", type, " input_products, ", type, " cells, ", type,
+                    " recurrent, ", type, " unprojected");
+  };
   const std::string results = "Tensor output, Tensor last_hidden, Tensor last_cell";
-  define(library, ("_lstm_layer(" + arguments + ") -> (" + results + ", " + trace + ")").c_str(),
+  define(library,
+         ("_lstm_layer(" + arguments + ") -> (" + results + ", " + trace("Tensor") + ")").c_str(),
          {LstmLayer::kArity, forward}, {LstmLayer::kArity, reference})
       .mapping_samples()
       .backward(("_lstm_layer_backward(Tensor? grad_output, Tensor? grad_last_hidden, "
                  "Tensor? grad_last_cell, " +
-                 arguments + ", " + trace +
+                 arguments + ", " + trace("Tensor?") +
                  ", int wanted) -> (Tensor grad_input, Tensor grad_hidden, Tensor grad_cell, "
                  "Tensor grad_weight_ih, Tensor grad_weight_hh, Tensor grad_weight_hr, "
                  "Tensor grad_parameters)")

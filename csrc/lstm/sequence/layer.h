@@ -30,7 +30,7 @@ struct LayerResults {
 };
 
 // What the forward pass leaves for the backward passes, each [N, D, width]. `Walk` describes them.
-// Those that are not needed are empty.
+// Those that are not needed are absent.
 struct LayerTrace {
   static constexpr int kCount = 5;
 
@@ -42,12 +42,13 @@ struct LayerTrace {
 
 // Checked arguments.
 struct LstmLayer : LayerOperands {
-  static constexpr size_t kArity = LayerOperands::kCount + 7;
+  static constexpr size_t kArity = LayerOperands::kCount + 8;
 
   Tensor lengths, resets, recurrent_mask, zoneout_mask;
   std::vector<int64_t> batch_sizes;
   std::optional<double> eps;  // with layer norm
   bool saving;                // whether the trace is returned
+  bool rounded;  // whether the operands stand for bfloat16, so that products may round to it
 
   explicit LstmLayer(const c10::IValue* arguments);
 
@@ -63,7 +64,7 @@ struct LstmLayer : LayerOperands {
 
   c10::SymDimVector output_sizes() const;
   LayerResults new_results() const;
-  LayerTrace new_trace(bool whole) const;
+  LayerTrace new_trace() const;
   void check_gradients(const LayerResults& gradients) const;
   void check_trace(const LayerTrace& trace) const;
 

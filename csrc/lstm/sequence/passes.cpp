@@ -1,5 +1,6 @@
 // The passes of an LSTM layer: walks through time, between products that cover all steps at once.
 #include <ATen/Context.h>
+#include <ATen/ops/sum.h>
 #include <ATen/ops/zeros.h>
 
 #include <numeric>
@@ -156,6 +157,7 @@ class Passes {
     walk.dtype = dtype_of(layer_.input);
     walk.layer_norm = layer_.eps.has_value();
     walk.tf32 = at::globalContext().allowTF32CuDNN(at::Float32Op::RNN);
+    walk.rounded = layer_.rounded;
     walk.steps = size(layer_.steps());
     walk.batch = size(layer_.batch());
     walk.directions = size(layer_.directions());
@@ -210,7 +212,10 @@ class Passes {
     walk.last_hidden = data_of(found.hidden);
     walk.last_cell = data_of(found.cell);
     run_on_device_of(layer_.input, walk);
-    if (sums.defined()) found.parameters.copy_(sums.sum(1));
+    if (sums.defined()) {
+      Tensor total = found.parameters;
+      total.dtype() == sums.dtype() ? at::sum_out(total, sums, 1) : total.copy_(sums.sum(1));
+    }
     return rows;
   }
 
@@ -222,8 +227,9 @@ class Passes {
 
   MatrixProduct product(int64_t rows, int64_t columns, int64_t depth, const Matrices& a,
                         const Matrices& b, const Matrices& c, int batch = 1) const {
-    return {common_.dtype,        rows,  columns,     depth, a, b, c,
-            /*accumulate=*/false, batch, common_.tf32};
+    return {common_.dtype,         rows,           columns,      depth, a, b, c,
+            /*accumulate=*/false,  batch,          common_.tf32,
+            /*real_result=*/false, common_.rounded};
   }
 
   template <class Describe>
@@ -289,7 +295,7 @@ Tensor factor_for(const Tensor& grad_weight_ih, const LstmLayer& layer, const Te
 
 std::pair<LayerResults, LayerTrace> layer_forward(const LstmLayer& layer, bool saving) {
   LayerResults results = layer.new_results();
-  LayerTrace trace = layer.new_trace(saving);
+  LayerTrace trace = saving ? layer.new_trace() : LayerTrace();
   if (has_work(layer)) {
     Passes passes(layer);
     LayerTrace used = trace;
@@ -325,7 +331,7 @@ std::pair<LayerResults, LayerOperands> layer_double_backward(const LstmLayer& la
   const LayerOperands found = new_gradients(layer, wanted >> LayerResults::kCount);
   if (!has_work(layer)) return {results, found};
   Passes passes(layer);
-  const LayerTrace moved = layer.new_trace(/*whole=*/true);
+  const LayerTrace moved = layer.new_trace();
   passes.forward(tangents, &trace, results, moved);
   if (!wants_any(wanted >> LayerResults::kCount, LayerOperands::kCount)) return {results, found};
 

@@ -4,6 +4,8 @@
 namespace torchops {
 namespace {
 
+constexpr double kStartCycles = 12000, kShortestPhase = 1850;
+
 // Whether float32 is multiplied at its full accuracy. cuDNN's small recurrences are, whatever the
 // switch for TF32 says, and ours should be no less accurate.
 bool is_exact_float(const Walk& walk) {
@@ -76,13 +78,18 @@ double resident_cycles(const Walk& walk, const ResidentPlan& plan) {
   const double exchange = plan.members == 1 ? 0 : (walk.backward ? 300 : 600) + 6 * plan.members;
   const double latency = product + cell + exchange;
   const double phase = greater(latency, plan.sets * greater(product + 300, cell + 1200));
-  return 12000 + plan.warp_bundles * layer_bytes / 10 + plan.rounds * (walk.steps + 1.0) * phase;
+  return kStartCycles + plan.warp_bundles * layer_bytes / 10 +
+         plan.rounds * (walk.steps + 1.0) * phase;
 }
+
+}  // namespace
 
 double stepwise_cycles(const Gpu& gpu, const Walk& walk) {
   const double rows = static_cast<double>(walk.rows()) / walk.steps;
   const double weights = 4.0 * walk.hidden * walk.hidden * walk.directions;
-  const double sums_per_cycle = walk.dtype != DType::float32 ? 900 : walk.tf32 ? 260 : 90;
+  const double sums_per_cycle = size_of(walk.dtype) == 2                    ? 900
+                                : walk.dtype == DType::float32 && walk.tf32 ? 260
+                                                                            : 90;
   const double product = greater(weights * rows / (sums_per_cycle * gpu.multiprocessors),
                                  weights * size_of(walk.dtype) / 1800);
   const double gates = rows * walk.hidden * walk.directions / 40 + (walk.layer_norm ? 6000 : 0);
@@ -90,14 +97,13 @@ double stepwise_cycles(const Gpu& gpu, const Walk& walk) {
   return (walk.steps + 0.5) * greater(12000 + product + gates, 24000.0);
 }
 
-}  // namespace
-
-std::optional<ResidentPlan> plan_residence(const Gpu& gpu, const Walk& walk) {
+std::optional<ResidentPlan> plan_residence(const Gpu& gpu, const Walk& walk, double least) {
   if (walk.dtype == DType::float64 || walk.weight_hr != nullptr) return {};
   if ((walk.dual && walk.layer_norm) || !walk.is_compact()) return {};
+  // The search takes microseconds.
+  if (least < kStartCycles + walk.steps * kShortestPhase) return {};
 
   std::optional<ResidentPlan> best;
-  double least = stepwise_cycles(gpu, walk);
   const int most_units = lesser(kProductWarps * kTileOutputs, round_up(walk.hidden, kTileOutputs));
   for (int units = kTileOutputs; units <= most_units; units += kTileOutputs) {
     for (int sets = 1; sets <= 2; ++sets) {

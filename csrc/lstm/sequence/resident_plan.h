@@ -58,8 +58,11 @@ struct ResidentPlan {
   TORCHOPS_INLINE int product_warps() const { return output_warps * depth_warps; }
 };
 
-// The fastest plan, unless going step by step is faster still.
-std::optional<ResidentPlan> plan_residence(const Gpu& gpu, const Walk& walk);
+// The time, in clock cycles, of going step by step.
+double stepwise_cycles(const Gpu& gpu, const Walk& walk);
+
+// The fastest plan, if it takes fewer cycles than `least`.
+std::optional<ResidentPlan> plan_residence(const Gpu& gpu, const Walk& walk, double least);
 
 void run(const Gpu& gpu, const Walk& walk, const ResidentPlan& plan);
 

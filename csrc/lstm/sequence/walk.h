@@ -27,12 +27,13 @@ struct Record {
 // Dense and not empty. N counts the rows of all steps. A null tensor is zero, or is not written.
 struct Walk {
   DType dtype;
-  bool backward, dual, layer_norm, tf32;
-  int steps;       // T
-  int batch;       // B
-  int directions;  // D; the second runs from the last step to the first
-  int hidden;      // H
-  int width;       // P, which is H without a projection
+  bool backward, dual, layer_norm;
+  bool tf32, rounded;  // as in MatrixProduct
+  int steps;           // T
+  int batch;           // B
+  int directions;      // D; the second runs from the last step to the first
+  int hidden;          // H
+  int width;           // P, which is H without a projection
   double eps;
 
   const int64_t* starts;       // [T + 1]: each step's first row, if the sequences are packed
@@ -75,6 +76,13 @@ struct Walk {
 
   int64_t rows() const {
     return host_starts == nullptr ? int64_t{steps} * batch : host_starts[steps];
+  }
+
+  // Whether it is real, and has nothing that nn.LSTM lacks, no projection and no packing.
+  bool is_plain() const {
+    return !dual && !layer_norm && weight_hr == nullptr && starts == nullptr &&
+           lengths == nullptr && resets == nullptr && recurrent_mask == nullptr &&
+           zoneout_mask == nullptr;
   }
 
   // Whether 32 bits can index every tensor.

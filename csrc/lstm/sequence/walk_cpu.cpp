@@ -1,7 +1,7 @@
 // Walks on the CPU. Threads take whole sequences if they can, and otherwise share each step.
 #include "core/packed_matrix.h"
 #include "core/rows_cpu.h"
-#include "lstm/sequence/stepwise.h"
+#include "lstm/sequence/plain_step_cpu.h"
 
 namespace torchops {
 namespace {
@@ -48,7 +48,7 @@ class CpuWalk {
       if (link->weights.data == nullptr || walk.steps < kFewestStepsToPack) continue;
       for (int direction = 0; direction < walk.directions; ++direction)
         packed_.emplace_back(link->weights.member(direction, walk.dtype), link->depth,
-                             link->columns);
+                             link->columns, walk.rounded);
     }
   }
 
@@ -102,6 +102,7 @@ class CpuWalk {
   }
 
   void advance(int phase, Stages stages, int direction, int begin, int end) const {
+    if (try_plain_step(walk_, buffers_, phase, direction, begin, end)) return;
     const SpareRows<R> memory{
         zeros_.data(), spares_.get() + row_size_ * Track::of(walk_, begin, direction).slot(walk_)};
     with_kind<R>(walk_, [&](auto kind) {

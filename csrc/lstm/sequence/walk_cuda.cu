@@ -1,9 +1,10 @@
-// Walks on a GPU: resident on the chip where that is faster, and otherwise step by step.
+// Walks on a GPU: in one launch where that is faster, and otherwise step by step.
 #include <vector>
 
 #include "core/gpu_team.cuh"
 #include "lstm/sequence/own_units.cuh"
 #include "lstm/sequence/resident_plan.h"
+#include "lstm/sequence/small_walk.h"
 #include "lstm/sequence/stepwise.h"
 
 namespace torchops {
@@ -87,8 +88,11 @@ void walk_stepwise(const Gpu& gpu, const Walk& walk) {
 }  // namespace
 
 void run(const Gpu& gpu, const Walk& walk) {
-  const std::optional<ResidentPlan> plan = plan_residence(gpu, walk);
+  const double small = small_walk_cycles(gpu, walk);
+  const double stepwise = stepwise_cycles(gpu, walk);
+  const std::optional<ResidentPlan> plan = plan_residence(gpu, walk, lesser(small, stepwise));
   if (plan) return run(gpu, walk, *plan);
+  if (small < stepwise) return run_small_walk(gpu, walk);
   with_storage(walk.dtype, [&](auto type) {
     with_kind<decltype(type)>(walk, [&](auto kind) { walk_stepwise<decltype(kind)>(gpu, walk); });
   });
