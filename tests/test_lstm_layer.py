@@ -89,10 +89,15 @@ def test_each_option_matches_a_plain_loop(device, steps, batch, width, direction
 
 # Steps, batch, width and features, for each type in turn.
 SMALL_WALKS = [
-    *((STEPS, 3, width, "") for width in (1, 16, 17, 32, 33, 48, 49, 65, 64, 96, 97, 100)),
-    *((steps, 2, width, "bare") for steps, width in [(1, 20), (2, 128), (3, 7), (4, 128)]),
+    *((STEPS, 3, width, "") for width in (1, 16, 17, 32, 33, 48, 49, 65, 64, 96, 81, 63)),
+    *((steps, 2, width, "bare") for steps, width in [(1, 20), (2, 90), (3, 7), (4, 95)]),
     (5, 300, 6, ""),
     (40, 1, 50, ""),
+]
+TILED_WALKS = [
+    *((5, 2101, width, "") for width in (8, 24, 40, 64, 72, 128)),
+    *((steps, 1003, width, "bare") for steps, width in [(1, 104), (2, 128), (STEPS, 88)]),
+    (STEPS, 500, 48, ""),
 ]
 # The path is chosen from estimates of time; these are the choices meant for an H100.
 GPU_PATHS = [
@@ -100,6 +105,19 @@ GPU_PATHS = [
     *(
         case(steps, batch, width, 1 + number % 2, features, DTYPES[number % 4], kernels=True)
         for number, (steps, batch, width, features) in enumerate(SMALL_WALKS)
+    ),
+    # A block takes eight sequences forward.
+    *(
+        case(
+            steps,
+            batch,
+            width,
+            1 + number // 2 % 2,
+            features,
+            (F16, BF16)[number % 2],
+            kernels=True,
+        )
+        for number, (steps, batch, width, features) in enumerate(TILED_WALKS)
     ),
     # One block holds the weights.
     case(STEPS, 3, 20, 1, "lengths resets dropout zoneout", F32, kernels=True),

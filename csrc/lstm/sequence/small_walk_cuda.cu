@@ -1,5 +1,6 @@
 // Thread 4j + n has gate n of unit j. The four threads of a unit all keep its state.
 #include "core/cuda.cuh"
+#include "core/lstm_cell.h"
 #include "lstm/sequence/small_walk.h"
 
 namespace torchops {
@@ -101,12 +102,7 @@ struct Seat {
   };
 
   __device__ __forceinline__ Column column(const void* data, int parts) const {
-    const auto start = [&](int step) {
-      const int slot =
-          (walk.time_of(step, track.direction) * walk.batch + track.row) * walk.directions +
-          track.direction;
-      return slot * parts * walk.hidden;
-    };
+    const auto start = [&](int step) { return track.plain_slot(walk, step) * parts * walk.hidden; };
     return {
         static_cast<T*>(const_cast<void*>(data)) + (start(0) + gate % parts * walk.hidden + unit),
         start(1) - start(0), exists && data != nullptr};

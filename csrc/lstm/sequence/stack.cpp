@@ -22,7 +22,7 @@ Tensor stacked(const StackParameters& parameters, int layer, Kind kind) {
 std::vector<Tensor> by_layer(const Tensor& state, const StackParameters& parameters) {
   if (!state.defined() || parameters.layers() == 1)
     return std::vector<Tensor>(parameters.layers(), state);
-  return state.split_with_sizes(c10::DimVector(parameters.layers(), parameters.directions()));
+  return state.split_with_sizes(std::vector<int64_t>(parameters.layers(), parameters.directions()));
 }
 
 Tensor recurrent_mask(const Tensor& input, c10::SymIntArrayRef sizes, double share, bool training) {

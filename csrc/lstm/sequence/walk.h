@@ -154,6 +154,11 @@ struct Track {
     return int64_t{direction} * walk.batch + row;
   }
 
+  // Its index among the [N, D] in a phase of a walk that is plain and compact.
+  TORCHOPS_INLINE int plain_slot(const Walk& walk, int phase) const {
+    return (walk.time_of(phase, direction) * walk.batch + row) * walk.directions + direction;
+  }
+
   template <class Index = int64_t>
   TORCHOPS_INLINE Place at(const Walk& walk, int phase) const {
     const int time = walk.time_of(phase, direction);

@@ -89,10 +89,12 @@ void walk_stepwise(const Gpu& gpu, const Walk& walk) {
 
 void run(const Gpu& gpu, const Walk& walk) {
   const double small = small_walk_cycles(gpu, walk);
-  const double stepwise = stepwise_cycles(gpu, walk);
-  const std::optional<ResidentPlan> plan = plan_residence(gpu, walk, lesser(small, stepwise));
-  if (plan) return run(gpu, walk, *plan);
-  if (small < stepwise) return run_small_walk(gpu, walk);
+  const double tiled = tiled_walk_cycles(gpu, walk);
+  const double least = std::min({small, tiled, stepwise_cycles(gpu, walk)});
+  if (const std::optional<ResidentPlan> plan = plan_residence(gpu, walk, least))
+    return run(gpu, walk, *plan);
+  if (least == tiled) return run_tiled_walk(gpu, walk);
+  if (least == small) return run_small_walk(gpu, walk);
   with_storage(walk.dtype, [&](auto type) {
     with_kind<decltype(type)>(walk, [&](auto kind) { walk_stepwise<decltype(kind)>(gpu, walk); });
   });
