@@ -24,6 +24,7 @@ import torchops
 F64, F32, F16, BF16 = DTYPES
 # (shape, dim, groups)
 GROUPED = [
+    ((1, 9000, 3, 5), 1, 2),
     ((5, 12), 1, 3),
     ((2, 255, 3, 5), 1, 3),
     ((3, 1000), -1, 1),

@@ -10,6 +10,7 @@ from formulas import lstm as lstm_formulas
 from support.accuracy import assert_identical, assert_matches_formula
 from support.tensors import (
     DTYPES,
+    channels_last,
     every_dtype,
     expanded,
     map_tensors,
@@ -150,6 +151,20 @@ def test_mapped_moments_of_turned_planes(device):
 def test_flatten_of_large_turned_planes():
     x = turned(torch.randn(3, 700, 33, 65, device="cuda"))
     assert_identical(torchops.flatten(x), formulas.flatten(x))
+
+
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize(
+    "shape", [(2, 255, 26, 26), (4, 3, 150, 150), (3, 90, 35, 36), (1, 2, 371, 371)]
+)
+def test_many_pixels_whose_channels_are_not_whole_packs(device, dtype, shape):
+    vectors = {"scale": normal(shape[1]), "bias": normal(shape[1])}
+    arguments = place({"x": channels_last(normal(*shape))} | vectors, device, dtype, vectors)
+    assert_matches_formula(torchops.channel_affine, formulas.channel_affine, arguments)
+    assert_matches_formula(
+        torchops.channel_moments, formulas.channel_moments, {"x": arguments["x"]}
+    )
 
 
 @pytest.mark.kernels

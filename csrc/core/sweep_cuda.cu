@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "core/sweep_cuda.cuh"
 
 namespace torchops::detail {
@@ -28,6 +30,28 @@ bool has_packed_rows(const Sweep& sweep, int pack) {
     if (sweep.groups * sweep.rows > 1 && pitches % pack != 0) return false;
   }
   return true;
+}
+
+int rows_to_join(const Sweep& sweep, int pack) {
+  const int rows = pack / static_cast<int>(std::gcd<int64_t>(sweep.channels, pack));
+  const auto is_whole = [&](const auto& operand) {
+    return operand.data == nullptr || (operand.pitch == sweep.channels &&
+                                       reinterpret_cast<uintptr_t>(operand.data) % kPackBytes == 0);
+  };
+  const bool joins = sweep.groups == 1 && sweep.inner == 1 && sweep.rows % rows == 0 &&
+                     sweep.channels < kSmallSweep && sweep.rows * sweep.channels > kSmallSweep &&
+                     is_dense(sweep) &&
+                     std::all_of(sweep.inputs, std::end(sweep.inputs), is_whole) &&
+                     std::all_of(sweep.outputs, std::end(sweep.outputs), is_whole);
+  return joins ? rows : 0;
+}
+
+Sweep with_joined_rows(Sweep sweep, int rows) {
+  sweep.rows /= rows;
+  sweep.channels *= rows;
+  for (int n = 0; n < Sweep::kMost; ++n)
+    sweep.inputs[n].pitch = sweep.outputs[n].pitch = sweep.channels;
+  return sweep;
 }
 
 GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
@@ -80,6 +104,7 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
           down,
           sweep.columns(),
           sweep.columns(),
+          0,
           0,
           static_cast<int>(block_rows),
           finishes,

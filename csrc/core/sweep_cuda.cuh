@@ -27,6 +27,10 @@ void run(const Gpu& gpu, const MapSweep<Map>& job) {
     };
     if (whole_packs && detail::allows_packs(sweep, V) && detail::has_packed_rows(sweep, V))
       return go(Int<V>{});
+    if constexpr (V > 1 && Map::parameters > 0 && !kHasParts<Map>) {
+      if (const int rows = detail::rows_to_join(sweep, V); rows > 1)
+        return detail::launch_sweep<Map, T, V>(gpu, job, rows * sweep.channels, rows);
+    }
     // The width of gates is often only even.
     if constexpr (V > 2 && Map::input_parts(1) > 1) {
       if (sweep.columns() % 2 == 0 && detail::allows_packs(sweep, 2)) return go(Int<2>{});

@@ -16,6 +16,7 @@ struct GpuTiling {
   int64_t columns;
   int64_t last_row_columns;  // a flat tensor is cut into rows, of which the last may be short
   int leftovers;             // its last elements, which fill no pack
+  int period;                // if rows were joined, the channels of each
   int block_rows;
   bool finishes;  // whether a block holds whole sums
   Divisor by_across, by_tiles, by_splits, by_inner;
@@ -123,6 +124,20 @@ __device__ __forceinline__ void load_parameters(const MapSweep<Map>& job, int64_
   if constexpr (Map::prepares) {
     TORCHOPS_UNROLL
     for (int v = 0; v < V; ++v) job.map.prepare(values[v]);
+  }
+}
+
+template <class T, class Map, int V, class R>
+__device__ __forceinline__ void load_repeating_parameters(const MapSweep<Map>& job, int column,
+                                                          int period,
+                                                          R (&values)[V][slots(Map::parameters)]) {
+  int channel = column % period;
+  TORCHOPS_UNROLL
+  for (int v = 0; v < V; ++v, channel = channel + 1 == period ? 0 : channel + 1) {
+    R one[1][slots(Map::parameters)];
+    load_parameters<T>(job, channel, 1, one);
+    TORCHOPS_UNROLL
+    for (int n = 0; n < Map::parameters; ++n) values[v][n] = one[0][n];
   }
 }
 
@@ -257,7 +272,11 @@ __global__ void __launch_bounds__(kSweepThreads)
     if constexpr (Map::parameters > 0) {
       const int64_t channel = channel_of(sweep, tiling, column);
       const auto in_first = static_cast<int>(min((channel + 1) * sweep.inner - column, int64_t{V}));
-      load_parameters<T, Spaced>(job, group * sweep.channels + channel, in_first, parameters);
+      if (V > 1 && !kHasParts<Map> && tiling.period > 0) {
+        load_repeating_parameters<T>(job, static_cast<int>(column), tiling.period, parameters);
+      } else {
+        load_parameters<T, Spaced>(job, group * sweep.channels + channel, in_first, parameters);
+      }
     }
 #pragma unroll 1
     for (int row = y; row < rows;) {
@@ -282,10 +301,11 @@ __global__ void __launch_bounds__(kSweepThreads)
   }
 }
 
-// Threads along x take channels, and those along y share a channel's partial sums.
+// Threads along x take channels, and those along y share a channel's partial sums. Where rows were
+// joined, a channel has several `copies`.
 template <class Map, class R>
 __global__ void __launch_bounds__(512)
-    finish_sweep_kernel(const __grid_constant__ MapSweep<Map> job, PartialSums layout,
+    finish_sweep_kernel(const __grid_constant__ MapSweep<Map> job, PartialSums layout, int copies,
                         const R* partials) {
   constexpr int N = Map::sums;
   const Sweep& sweep = job.sweep;
@@ -298,11 +318,16 @@ __global__ void __launch_bounds__(512)
   const unsigned count = active ? tiles * layout.splits : 0;
   R totals[N] = {};
   wait_for_previous_kernel();
+  TORCHOPS_ROLLED
+  for (int copy = 0; copy < copies; ++copy) {
+    const int64_t seen = channel + copy * sweep.channels;
+    const int64_t first = copy == 0 ? first_tile : layout.first_tile(sweep, seen);
 #pragma unroll 4
-  for (unsigned i = threadIdx.y; i < count; i += blockDim.y) {
-    const R* partial = partials + layout.at(group, i / tiles, first_tile + i % tiles, channel) * N;
-    TORCHOPS_UNROLL
-    for (int n = 0; n < N; ++n) totals[n] += partial[n];
+    for (unsigned i = threadIdx.y; i < count; i += blockDim.y) {
+      const R* partial = partials + layout.at(group, i / tiles, first + i % tiles, seen) * N;
+      TORCHOPS_UNROLL
+      for (int n = 0; n < N; ++n) totals[n] += partial[n];
+    }
   }
   R* exchange = shared_memory<R>() + (threadIdx.y * blockDim.x + threadIdx.x) * N;
   for (int half = blockDim.y / 2; half > 0; half /= 2) {
@@ -330,9 +355,18 @@ bool is_dense(const Sweep& sweep);
 bool allows_packs(const Sweep& sweep, int pack);
 bool has_packed_rows(const Sweep& sweep, int pack);
 
+// How many rows of single channels must be joined to fill whole packs, or zero if they cannot.
+int rows_to_join(const Sweep& sweep, int pack);
+Sweep with_joined_rows(Sweep sweep, int rows);
+
+// A row of the kernel is `joined` rows of the sweep.
 template <class Map, class T, int V>
-void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_elements) {
+void launch_sweep(const Gpu& gpu, const MapSweep<Map>& given, int64_t last_row_elements,
+                  int joined = 1) {
   using R = RealOf<T>;
+  const MapSweep<Map>& job =
+      joined == 1 ? given
+                  : MapSweep<Map>{given.map, with_joined_rows(given.sweep, joined), given.summing};
   const Sweep& sweep = job.sweep;
   constexpr bool kMayBeSpaced = V == 1 && !kHasParts<Map>;
   const auto kernel =
@@ -346,6 +380,8 @@ void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_ele
       gpu_tiling(sweep, {V, kRowsAhead<Map, T, V>, Map::parameters > 0, job.summing, resident});
   tiling.last_row_columns = last_row_elements / V * V;
   tiling.leftovers = static_cast<int>(last_row_elements % V);
+  tiling.period = joined == 1 ? 0 : static_cast<int>(given.sweep.channels);
+  tiling.finishes = tiling.finishes && joined == 1;
   const PartialSums& layout = tiling.partials;
   const bool second_stage = job.summing && !tiling.finishes;
   const auto partials =
@@ -360,9 +396,9 @@ void launch_sweep(const Gpu& gpu, const MapSweep<Map>& job, int64_t last_row_ele
         power_of_two_for(layout.splits * ceil_div(sweep.inner, layout.tile_columns) / 4, 128);
     const dim3 threads(std::max(128 / adders, 4), adders);
     launch(gpu, finish_sweep_kernel<Map, R>,
-           {ceil_div(sweep.groups * sweep.channels, threads.x), threads,
+           {ceil_div(sweep.groups * given.sweep.channels, threads.x), threads,
             sizeof(R) * Map::sums * threads.x * adders, 1, /*overlapped=*/true},
-           job, layout, static_cast<const R*>(partials.get()));
+           given, layout, joined, static_cast<const R*>(partials.get()));
   }
 }
 

@@ -4,6 +4,7 @@
 namespace torchops {
 namespace {
 
+using Gaps = ChannelSweeps::Gaps;
 using Name = std::string_view;
 constexpr Checks check("batch_norm_act");
 
@@ -42,7 +43,7 @@ Tensors forward(const Tensor& x, const Tensor& weight, const Tensor& bias, const
                 const Tensor& mean, const Tensor& variance, double eps, Name activation) {
   const NormSettings settings =
       settings_of(x, weight, bias, residual, mean, variance, eps, activation);
-  const ChannelSweeps sweeps(x);
+  const ChannelSweeps sweeps(x, mean.defined() ? Gaps::kept : Gaps::closed);
   const Tensor y = sweeps.like_x();
   if (!sweeps.has_data()) return joined({y}, mean.defined() ? Tensors(2) : sweeps.moments(0));
   const Tensors own =
@@ -79,7 +80,7 @@ Tensors differentiate(const Saved& saved, int64_t wanted, const Tensors& tangent
   check.like("grad_grad_x", tangents[0], "x", x);
   check.like("grad_grad_weight", tangents[1], "weight", saved.weight);
   check.like("grad_grad_bias", tangents[2], "bias", saved.bias);
-  const ChannelSweeps sweeps(x);
+  const ChannelSweeps sweeps(x, saved.mean.defined() ? Gaps::kept : Gaps::closed);
   Tensors results = gradients_for({Tensor(), Tensor(), saved.weight, saved.bias}, wanted);
   results[0] = sweeps.like_x(wants(wanted, 0));
   results[1] = sweeps.like_x(wants(wanted, 1));

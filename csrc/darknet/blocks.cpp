@@ -121,7 +121,10 @@ Tensor reinterpret(const Tensor& x, int64_t stride) {
     return y;
   }
 #endif
-  const Tensor planar = dense_in(x, at::MemoryFormat::Contiguous).flatten().view_symint(sizes.seen);
+  // Evenly spaced elements flatten to a view, which needs no copy of its own.
+  const Tensor ordered =
+      x.is_non_overlapping_and_dense() ? dense_in(x, at::MemoryFormat::Contiguous) : x;
+  const Tensor planar = ordered.flatten().view_symint(sizes.seen);
   return dense_in(map_blocks<ToFine>(planar, stride, true, 1).flatten().view_symint(sizes.result),
                   format);
 }

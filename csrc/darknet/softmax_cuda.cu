@@ -33,13 +33,19 @@ void launch_columns(const Gpu& gpu, const SegmentedSoftmax& args) {
   constexpr int kMostSharers = 16, kShare = 12;
   const int64_t count = args.outer * args.segments * args.inner;
   // Few elements to a thread keep what it reads again in the first-level cache.
-  const int sharers =
-      args.bounds != nullptr ? 1 : std::min(ceil_div(args.length, kShare), kMostSharers);
+  int sharers = args.bounds != nullptr ? 1 : std::min(ceil_div(args.length, kShare), kMostSharers);
+  int across = round_up(kThreads / sharers, kWarp);
+  // A few long columns fill the GPU only with narrower blocks.
+  constexpr int kLongShare = 64, kResidentThreads = 2048, kNarrowest = 8;
+  while (sharers >= kMostSharers && args.length >= sharers * kLongShare && across > kNarrowest &&
+         2 * count * sharers <= int64_t{gpu.multiprocessors} * kResidentThreads) {
+    sharers *= 2;
+    across /= 2;
+  }
   const auto go = [&](auto index) {
     using By = DivisorOf<decltype(index)>;
     launch(gpu, softmax_columns_kernel<Pass, T, decltype(index)>,
-           column_grid<T>(count, round_up(kThreads / sharers, kWarp), sharers), args,
-           By(args.inner), By(args.segments));
+           column_grid<T>(count, across, sharers), args, By(args.inner), By(args.segments));
   };
   count <= INT_MAX ? go(int{}) : go(int64_t{});
 }

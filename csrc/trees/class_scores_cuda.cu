@@ -90,6 +90,32 @@ __global__ void __launch_bounds__(kThreads) scores_kernel(const ScoresForward ar
   });
 }
 
+// A thread for each node, whose short state would leave lanes more to exchange than to multiply.
+template <class T>
+struct NarrowScores {
+  ScoresForward args;
+
+  __device__ __forceinline__ void operator()(int64_t node) const {
+    const T* state = static_cast<const T*>(args.states) + node * args.size;
+    const T* weight = static_cast<const T*>(args.weight);
+    float sums[kClasses] = {};
+#pragma unroll 4
+    for (int k = 0; k < args.size; ++k) {
+      const float value = widen(state[k]);
+      TORCHOPS_UNROLL
+      for (int c = 0; c < kClasses; ++c) {
+        if (c < args.classes) sums[c] += value * widen(weight[c * args.size + k]);
+      }
+    }
+    TORCHOPS_UNROLL
+    for (int c = 0; c < kClasses; ++c) {
+      if (c >= args.classes) break;
+      const float bias = args.bias == nullptr ? 0 : widen(static_cast<const T*>(args.bias)[c]);
+      static_cast<T*>(args.scores)[node * args.classes + c] = narrow<T>(sums[c] + bias);
+    }
+  }
+};
+
 // `partials` is [classes, size + 1, blocks], with the bias's gradient as the last column.
 template <class T, int V, int Classes>
 __global__ void __launch_bounds__(kThreads, 4)
@@ -100,7 +126,6 @@ __global__ void __launch_bounds__(kThreads, 4)
   lane.each(
       args, args.grad_scores, [&](int64_t node, bool exists, const Pack<T, V>& state, float own) {
         float grad_state[V] = {};
-
         TORCHOPS_UNROLL
         for (int c = 0; c < Classes; ++c) {
           const float grad = __shfl_sync(kWholeWarp, own, c, lane.lanes);
@@ -168,6 +193,12 @@ void with_lanes(const ClassScores& args, const Body& body) {
 }  // namespace
 
 void run(const Gpu& gpu, const ScoresForward& args) {
+  constexpr int kWidestNarrow = 16;
+  if (args.size <= kWidestNarrow || ClassScores::pack_for(args.size) == 1) {
+    return with_narrow_storage(args.dtype, [&](auto type) {
+      for_each(gpu, args.nodes, NarrowScores<decltype(type)>{args});
+    });
+  }
   with_lanes(args, [&](auto type, auto pack, auto classes, int lane_bits, int64_t blocks) {
     const auto kernel = scores_kernel<decltype(type), pack, classes>;
     blocks = std::min<int64_t>(blocks, resident_blocks(gpu, kernel, kThreads, 0));
