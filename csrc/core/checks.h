@@ -43,7 +43,7 @@ bool backward_may_be_autocast();
 
 // Whether autograd may want this tensor's gradient. vmap hides whether it requires one.
 inline bool may_be_recorded(const Tensor& tensor) {
-  return at::GradMode::is_enabled() &&
+  return tensor.defined() && at::GradMode::is_enabled() &&
          (tensor.requires_grad() || tensor.key_set().has_any(c10::functorch_transforms_ks));
 }
 

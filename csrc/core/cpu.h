@@ -68,40 +68,56 @@ void vectorized_ranges(int64_t count, int64_t cost, const Body& body) {
   });
 }
 
+// Calls body(Int<size>, first) for pieces that cover [0, count). The last overlaps the one before,
+// so that none is left to a scalar loop; the body must not mind.
+template <class Body>
+TORCHOPS_INLINE void each_overlapping_piece(int64_t count, const Body& body) {
+  const auto cover = [&](auto size) __attribute__((always_inline)) {
+    for (int64_t start = 0; start < count; start += size)
+      body(size, lesser<int64_t>(start, count - size));
+  };
+  count >= 16 ? cover(Int<16>{}) : count >= 8 ? cover(Int<8>{}) : cover(Int<1>{});
+}
+
 // Adds body(i, terms)'s N terms to `sums`, for i in [0, count). A fixed number of running sums per
-// term lets the loop vectorise without the compiler's licence to reorder.
-template <class S, int N, class Body>
-TORCHOPS_INLINE void add_terms(int64_t count, S (&sums)[N], const Body& body) {
+// term lets the loop vectorise without the compiler's licence to reorder. The body must
+// take i in the type of `count`: narrowing it would turn its loads into gathers.
+template <class Index, class S, int N, class Body>
+TORCHOPS_INLINE void add_terms(Index count, S (&sums)[N], const Body& body) {
   using R = PartOf<S>;
   using Narrow = Simd<R, 16>;
-  constexpr int kLanes = 16;
-  constexpr int64_t kRun = 1024;  // bounds the rounding error of a running sum
-  int64_t i = 0;
-  while (i + kLanes <= count) {
-    R running[N][kParts<S>][kLanes] = {};
-    for (const int64_t end = lesser(i + kRun, count); i + kLanes <= end; i += kLanes) {
-      TORCHOPS_SIMD
-      for (int lane = 0; lane < kLanes; ++lane) {
-        S terms[N];
-        body(i + lane, terms);
-        TORCHOPS_UNROLL
-        for (int n = 0; n < N; ++n) {
-          running[n][0][lane] += primal(terms[n]);
-          if constexpr (kIsDual<S>) running[n][1][lane] += leading(terms[n]);
+  constexpr Index kRun = 1024;  // bounds the rounding error of a running sum
+  Index i = 0;
+  const auto add_vectors = [&](auto width) __attribute__((always_inline)) {
+    constexpr int kLanes = width;
+    while (i <= count - kLanes) {
+      R running[N][kParts<S>][kLanes] = {};
+      for (const Index end = i + lesser<Index>(kRun, count - i); i <= end - kLanes; i += kLanes) {
+        TORCHOPS_SIMD
+        for (int lane = 0; lane < kLanes; ++lane) {
+          S terms[N];
+          body(i + lane, terms);
+          TORCHOPS_UNROLL
+          for (int n = 0; n < N; ++n) {
+            running[n][0][lane] += primal(terms[n]);
+            if constexpr (kIsDual<S>) running[n][1][lane] += leading(terms[n]);
+          }
         }
       }
-    }
-    const auto total = [](const R* lanes) {
-      auto sum = Narrow::load(lanes);
+      const auto total = [](const R* lanes) {
+        auto sum = Narrow::load(lanes);
+        TORCHOPS_UNROLL
+        for (int lane = Narrow::lanes; lane < kLanes; lane += Narrow::lanes)
+          sum += Narrow::load(lanes + lane);
+        return Narrow::sum(sum);
+      };
       TORCHOPS_UNROLL
-      for (int lane = Narrow::lanes; lane < kLanes; lane += Narrow::lanes)
-        sum += Narrow::load(lanes + lane);
-      return Narrow::sum(sum);
-    };
-    TORCHOPS_UNROLL
-    for (int n = 0; n < N; ++n)
-      sums[n] += make_scalar<S>(total(running[n][0]), total(running[n][kParts<S> - 1]));
-  }
+      for (int n = 0; n < N; ++n)
+        sums[n] += make_scalar<S>(total(running[n][0]), total(running[n][kParts<S> - 1]));
+    }
+  };
+  add_vectors(Int<16>{});
+  add_vectors(Int<4>{});
   for (; i < count; ++i) {
     S terms[N];
     body(i, terms);

@@ -50,6 +50,8 @@ struct Row {
   using S = std::conditional_t<Pass == 2, Dual<R>, R>;
   static constexpr int pass = Pass;
   static constexpr int pack = V;
+  // Units of work beyond the program's own. Rows are complete on a CPU, which has room for them.
+  static constexpr int spare_work = Complete ? 2 : 0;
 
   int64_t index;
   int width;

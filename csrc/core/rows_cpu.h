@@ -49,7 +49,7 @@ void run_rows(const RowProgram<Program, Pass>& call, int64_t begin, int64_t end,
   const int64_t width = job.width;
   InputStaging<S> inputs[RowJob::kMost], parameters[RowJob::kMost];
   Staging<R> outputs[RowJob::kMost];
-  std::vector<S> work(Program::work * width);
+  std::vector<S> work((Program::work + Staged::spare_work) * width);
   Staged first{0, job.width};
   first.work = work.data();
   for (int n = 0; n < Program::Parameters::tensors; ++n) {

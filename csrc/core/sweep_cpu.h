@@ -11,19 +11,20 @@ namespace detail {
 
 // An activation that is a line on each side of zero, with a slope of one above it. It costs less
 // than a pass of its own would.
+template <class R>
 struct Rectifier {
-  float slope;
+  R slope;
 
   static std::optional<Rectifier> of(Activation kind) {
     if (kind != Activation::linear && kind != Activation::relu && kind != Activation::leaky)
       return {};
     Rectifier rectifier{};
-    with_activation(kind, [&](const auto& function) { rectifier.slope = function(-1.0F).slope; });
+    with_activation(kind, [&](const auto& function) { rectifier.slope = function(R{-1}).slope; });
     return rectifier;
   }
 
-  TORCHOPS_INLINE Activated<float> operator()(float x) const {
-    return {{x <= 0 ? either(slope == 0, 0.0F, slope * x) : x, x <= 0 ? slope : 1, 0}};
+  TORCHOPS_INLINE Activated<R> operator()(R x) const {
+    return {{x <= 0 ? either(slope == 0, R{0}, slope * x) : x, x <= 0 ? slope : 1, 0}};
   }
 };
 
@@ -93,13 +94,13 @@ TORCHOPS_INLINE void map_run(const Map& shared_map, const SweepTask<R>& task, in
 // Returns false, having done nothing, if no loop was compiled with this activation in it. A curve
 // gains only in wide vectors of float32: with conversions around it, the chain of dependent
 // instructions is too long for the processor to overlap.
-template <class T, class Map>
-bool try_inlined(const Map& map, const std::optional<Rectifier>& rectifier,
-                 const SweepTask<float>& task, int64_t count) {
+template <class T, class R, class Map>
+bool try_inlined(const Map& map, const std::optional<Rectifier<R>>& rectifier,
+                 const SweepTask<R>& task, int64_t count) {
   const auto map_with = [&](const auto& function, auto writes) __attribute__((always_inline)) {
     map_run<T, decltype(writes)::value>(
         map, task, count,
-        [function](const Map& own, int64_t /*i*/, const float* x, const float* p)
+        [function](const Map& own, int64_t /*i*/, const R* x, const R* p)
             __attribute__((always_inline)) { return function(own.argument(x, p)); });
   };
   if (rectifier) {
@@ -151,17 +152,14 @@ void sweep_in_stages(const Map& shared_map, SweepTask<R>& task, int64_t count) {
 }
 
 template <class T, class R, class Map>
-void sweep_run(const Map& map, const std::optional<Rectifier>& rectifier, SweepTask<R>& task,
+void sweep_run(const Map& map, const std::optional<Rectifier<R>>& rectifier, SweepTask<R>& task,
                int64_t count) {
   if constexpr (Map::order == kNoActivation) {
     vectorized([&](auto /*bytes*/) {
       map_run<T>(map, task, count, [](const auto&... /*element*/) { return Activated<R>{}; });
     });
   } else {
-    if constexpr (std::is_same_v<R, float>) {
-      if (try_inlined<T>(map, rectifier, task, count)) return;
-    }
-    sweep_in_stages<T>(map, task, count);
+    if (!try_inlined<T>(map, rectifier, task, count)) sweep_in_stages<T>(map, task, count);
   }
 }
 
@@ -204,10 +202,11 @@ void run(Cpu /*device*/, const MapSweep<Map>& job) {
   constexpr int kOperands = Map::inputs + Map::parameters + Map::outputs + Map::sums;
   const CpuTiling tiling = CpuTiling::of(sweep, kOperands, Map::parameters > 0);
   const PartialSums& layout = tiling.partials;
-  std::optional<detail::Rectifier> rectifier;
-  if constexpr (Map::order != kNoActivation) rectifier = detail::Rectifier::of(job.map.activation);
   with_real(sweep.dtype, [&](auto real) {
     using R = decltype(real);
+    std::optional<detail::Rectifier<R>> rectifier;
+    if constexpr (Map::order != kNoActivation)
+      rectifier = detail::Rectifier<R>::of(job.map.activation);
     const std::unique_ptr<R[]> partials(job.summing ? new R[layout.size(sweep) * Map::sums]
                                                     : nullptr);
     const int64_t cost = tiling.task_rows * layout.tile_columns * (1 + kOperands / 4);

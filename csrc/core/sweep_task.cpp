@@ -42,9 +42,13 @@ void gather(const void* data, DType dtype, const Spacing& spacing, int64_t first
 
 CpuTiling CpuTiling::of(const Sweep& sweep, int operands, bool has_parameters) {
   constexpr int64_t kTasks = 32;
-  // A run of every operand fits the first-level cache.
-  const int64_t run = kLongestRun / (operands > 8 ? 4 : operands > 4 ? 2 : 1);
+  constexpr int64_t kCachedHalves = 1 << 22;
   const int64_t columns = sweep.columns();
+  // float16 is converted an operand at a time, and only short turns keep them all streaming.
+  const bool streams = sweep.dtype == DType::float16 && !has_parameters &&
+                       sweep.rows * columns * operands > kCachedHalves;
+  // A run of every operand fits the first-level cache.
+  const int64_t run = kLongestRun / (operands > 8 || streams ? 4 : operands > 4 ? 2 : 1);
   const int64_t tile =
       columns <= run ? columns : round_up(ceil_div(columns, ceil_div(columns, run)), 16);
   const auto whole = [&](const auto& operand) {

@@ -51,8 +51,12 @@ TORCHOPS_INLINE void blend(const WarpForward& args, int64_t begin, int64_t end, 
     if (channels == 1) {
       channel(0, 1);
     } else if (kIsDual<S> || args.input_strides[2] == 1) {
-      TORCHOPS_SIMD
-      for (int64_t c = 0; c < channels; ++c) channel(c, 1);
+      each_overlapping_piece(channels,
+                             [&](auto size, int64_t first) __attribute__((always_inline)) {
+                               TORCHOPS_SIMD
+                               for (int i = 0; i < decltype(size)::value; ++i)
+                                 channel(first + i, 1);
+                             });
     } else {
       TORCHOPS_SIMD
       for (int64_t c = 0; c < channels; ++c) channel(c, args.input_strides[2]);

@@ -85,10 +85,67 @@ struct ActivatedGates {
   S next_cell;
 };
 
+constexpr int kGateNotes = 5, kAllNotes = 7;
+
+// Memory for `Count` rows of scalars, which spare the cell's passes the same activations. Parts of
+// dual numbers lie apart, so that loops over them vectorise.
+template <class S, int Count>
+struct Notes {
+  PartOf<S>* data;
+  int width;
+
+  // These return a function with the results of the one they are given, stored if there is room.
+  template <class Team, class Gates>
+  TORCHOPS_INLINE auto of_gates(const Team& team, const Gates& gates_at) const {
+    if constexpr (Count < kGateNotes) {
+      return gates_at;
+    } else {
+      team.each(width, [&](int h) __attribute__((always_inline)) {
+        ActivatedGates<S> gates = gates_at(h);
+        set(0, h, gates.update.input);
+        set(1, h, gates.update.update);
+        set(2, h, gates.update.forget);
+        set(3, h, gates.output_gate);
+        set(4, h, gates.next_cell);
+      });
+      team.sync();
+      return [notes = *this](int h) {
+        return ActivatedGates<S>{{notes(0, h), notes(1, h), notes(2, h)}, notes(3, h), notes(4, h)};
+      };
+    }
+  }
+
+  template <bool Reused, class Team, class Gates, class Output>
+  TORCHOPS_INLINE auto of_outputs(const Team& team, const Gates& gates_at,
+                                  const Output& output_of) const {
+    if constexpr (!Reused || Count < kAllNotes) {
+      return output_of;
+    } else {
+      team.each(width, [&](int h) __attribute__((always_inline)) {
+        CellOutput<S> output = output_of(gates_at(h), h);
+        set(5, h, output.output);
+        set(6, h, output.squashed);
+      });
+      team.sync();
+      return [notes = *this](const ActivatedGates<S>& /*gates*/, int h) {
+        return CellOutput<S>{notes(5, h), notes(6, h)};
+      };
+    }
+  }
+
+  TORCHOPS_INLINE void set(int n, int h, const S& x) const {
+    data[n * width + h] = primal(x);
+    if constexpr (kIsDual<S>) data[(Count + n) * width + h] = leading(x);
+  }
+  TORCHOPS_INLINE S operator()(int n, int h) const {
+    return make_scalar<S>(data[n * width + h], data[((kParts<S> - 1) * Count + n) * width + h]);
+  }
+};
+
 // The gates are in PyTorch's order. For hidden unit h, `row` offers:
 //   product(side, n, h)    gate n's product with the input (side 0) or the hidden state (side 1)
 //   parameter(slot, h), cell(h), grad_next_cell(h), grad_next_hidden(h)
-//   remember(team, gates)  a function with the results of gates(h), which it may have stored
+//   notes()
 //   finish(h, next_cell, next_hidden)
 //   add(slot, h, gradient)
 //   finish_backward(h, grad_cell, grad_products[2][4])
@@ -102,7 +159,8 @@ TORCHOPS_INLINE void layer_norm_cell(const Team& team, const Row& row, int width
   Norm<S> norms[2];
   measure_norms<4>(
       team, width, eps, [&](int side, int n, int h) { return row.product(side, n, h); }, norms);
-  auto gates_at = row.remember(team, [&](int h) {
+  const auto notes = row.notes();
+  auto gates_at = notes.of_gates(team, [&](int h) __attribute__((always_inline)) {
     S gates[4];
     TORCHOPS_UNROLL
     for (int n = 0; n < 4; ++n) {
@@ -116,11 +174,12 @@ TORCHOPS_INLINE void layer_norm_cell(const Team& team, const Row& row, int width
   measure_norms<1>(
       team, width, eps, [&](int /*norm*/, int /*n*/, int h) { return gates_at(h).next_cell; },
       cell_norm);
-  const auto output_of = [&](const ActivatedGates<S>& gates, int h) {
-    return CellOutput<S>::from(gates.output_gate,
-                               cell_norm[0](gates.next_cell) * row.parameter(kGainCellSlot, h) +
-                                   row.parameter(kBiasCellSlot, h));
-  };
+  const auto output_of = notes.template of_outputs<Backward>(
+      team, gates_at, [&](const ActivatedGates<S>& gates, int h) {
+        return CellOutput<S>::from(gates.output_gate,
+                                   cell_norm[0](gates.next_cell) * row.parameter(kGainCellSlot, h) +
+                                       row.parameter(kBiasCellSlot, h));
+      });
   if constexpr (Forward) {
     team.each(width, [&](int h) {
       ActivatedGates<S> gates = gates_at(h);

@@ -77,7 +77,11 @@ void concat_into(const Tensor& whole, const Tensors& quarters) {
   Sweep sweep = sweep_over_quarter(whole);
   Inputs held;
   for (int n = 0; n < 4; ++n) {
-    place_input(sweep, n, quarters[n], at::MemoryFormat::Contiguous, held);
+    if (whole.is_cpu()) {
+      sweep.inputs[n] = {held.dense(quarters[n]), sweep.inner};
+    } else {
+      place_input(sweep, n, quarters[n], at::MemoryFormat::Contiguous, held);
+    }
     sweep.outputs[n] = {advance(target_of(whole), sweep.dtype, n * sweep.inner), whole.size(-1)};
   }
   move(whole, sweep);

@@ -62,7 +62,7 @@ struct LayerNormGates {
   using Inputs = Parts<1, 4, 4, 1, 1>;
   using Parameters = Parts<4, 4, 4, 1, 1>;
   using Outputs = Parts<1, 1, 1, 4, 4>;
-  static constexpr int work = 5;  // the ActivatedGates
+  static constexpr int work = kGateNotes;
 
   double forget_bias, eps;
 
@@ -92,31 +92,8 @@ struct LayerNormGates {
       return row.or_zero(row.inputs[kGradNextHidden], h);
     }
 
-    // Parts of dual numbers lie apart, so that loops over them vectorise.
-    template <class Team, class Gates>
-    TORCHOPS_INLINE auto remember(const Team& team, const Gates& gates_at) const {
-      auto* work = reinterpret_cast<PartOf<S>*>(row.work);
-      const int width = row.width;
-      const int tangents = (kParts<S> - 1) * LayerNormGates::work * width;
-      team.each(width, [&](int h) {
-        ActivatedGates<S> gates = gates_at(h);
-        const auto keep = [&](int n, const S& x) {
-          work[n * width + h] = primal(x);
-          if constexpr (kIsDual<S>) work[tangents + n * width + h] = leading(x);
-        };
-        keep(0, gates.update.input);
-        keep(1, gates.update.update);
-        keep(2, gates.update.forget);
-        keep(3, gates.output_gate);
-        keep(4, gates.next_cell);
-      });
-      team.sync();
-      return [=](int h) {
-        const auto kept = [&](int n) {
-          return make_scalar<S>(work[n * width + h], work[tangents + n * width + h]);
-        };
-        return ActivatedGates<S>{{kept(0), kept(1), kept(2)}, kept(3), kept(4)};
-      };
+    TORCHOPS_INLINE Notes<S, work + AnyRow::spare_work> notes() const {
+      return {reinterpret_cast<PartOf<S>*>(row.work), row.width};
     }
 
     TORCHOPS_INLINE void finish(int h, const S& next_cell, const S& next_hidden) const {

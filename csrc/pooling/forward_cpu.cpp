@@ -4,6 +4,7 @@
 
 #include "core/cpu.h"
 #include "core/math.h"
+#include "pooling/lines_cpu.h"
 #include "pooling/pixels_cpu.h"
 #include "pooling/planes_cpu.h"
 
@@ -168,7 +169,9 @@ class TileReducer {
     };
     if (inner == 1) {
       if (stride > 1)
-        stride == 2 ? split_phases(Int<2>{}, lines * pitch_) : split_phases(stride, lines * pitch_);
+        stride == 2   ? split_phases(Int<2>{}, lines * pitch_)
+        : stride == 3 ? split_phases(Int<3>{}, lines * pitch_)
+                      : split_phases(stride, lines * pitch_);
       return sweep(stride > 1 ? phases_.data() : padded_.data(), lines * pitch_, lines_);
     }
     // Lanes past a run spill into the next, which is written after it.
@@ -237,7 +240,7 @@ class TileReducer {
 }  // namespace
 
 void run(Cpu /*device*/, const PoolForward& args) {
-  if (try_pixels(args) || try_small_planes(args)) return;
+  if (try_pixels(args) || try_small_planes(args) || try_lines(args)) return;
   const TileShape shape(args);
   const int64_t down = ceil_div(args.height.output, shape.rows);
   const int64_t across = ceil_div(args.width.output, shape.columns);

@@ -44,21 +44,30 @@ TORCHOPS_INLINE void reduce_row(const PoolForward& args, int64_t row, uint8_t* u
         args.offsets == nullptr ? unwanted : static_cast<uint8_t*>(args.offsets) + at;
     const auto reduce = [](std::array<const T*, Cells> from, std::array<int, Cells> names,
                            T* values, uint8_t* chosen, int64_t channels) {
-      TORCHOPS_SIMD
-      for (int64_t c = 0; c < channels; ++c) {
-        RealOf<T> value = widen(from[0][c]);
-        int cell = names[0];
-        TORCHOPS_UNROLL
-        for (int n = 1; n < Cells; ++n) {
-          const RealOf<T> later = widen(from[n][c]);
-          const int name = names[n];
-          const bool taken = replaces(later, value);
-          value = taken ? later : value;
-          cell = taken ? name : cell;
-        }
-        put(values[c], value);
-        chosen[c] = static_cast<uint8_t>(cell);
-      }
+      each_overlapping_piece(channels,
+                             [&](auto size, int64_t first) __attribute__((always_inline)) {
+                               // A loop that also wrote bytes would need four times as many
+                               // channels to vectorise.
+                               int found[size];
+                               TORCHOPS_SIMD
+                               for (int i = 0; i < decltype(size)::value; ++i) {
+                                 RealOf<T> value = widen(from[0][first + i]);
+                                 int cell = names[0];
+                                 TORCHOPS_UNROLL
+                                 for (int n = 1; n < Cells; ++n) {
+                                   const RealOf<T> later = widen(from[n][first + i]);
+                                   const int name = names[n];
+                                   const bool taken = replaces(later, value);
+                                   value = taken ? later : value;
+                                   cell = taken ? name : cell;
+                                 }
+                                 put(values[first + i], value);
+                                 found[i] = cell;
+                               }
+                               TORCHOPS_SIMD
+                               for (int i = 0; i < decltype(size)::value; ++i)
+                                 chosen[first + i] = static_cast<uint8_t>(found[i]);
+                             });
     };
     reduce(pixels, cells, output, offsets, inner);
   }

@@ -84,7 +84,7 @@ bool try_small_planes(PoolForward args) {
     args.height = {};
   }
   constexpr int64_t kWidestRow = 8;
-  constexpr int64_t kLargestPlane = 4096;
+  constexpr int64_t kLargestPlane = 1 << 16;
   constexpr int kLargestWindow = 36;  // beyond it, rows and then columns take fewer comparisons
   if (args.inner > 1 || args.width.output > kWidestRow || args.input_plane() > kLargestPlane ||
       args.cells() > kMostByteCells || args.height.kernel * args.width.kernel > kLargestWindow ||

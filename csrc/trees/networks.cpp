@@ -29,6 +29,11 @@ struct Network {
 
   Tensors list() const { return {leaves, leaf_cells, tensor, weight, bias}; }
 
+  bool is_recorded() const {
+    const Tensors all = list();
+    return std::any_of(all.begin(), all.end(), may_be_recorded);
+  }
+
   TreeCell cell() const {
     return leaf_cells.defined() ? TreeCell::lstm
            : tensor.defined()   ? TreeCell::tensor
@@ -249,7 +254,7 @@ struct Adjoint {
 
 class Walker {
  public:
-  // A `lean` trace leaves out the products, which the walks by units do not need.
+  // A `lean` trace leaves out the products, which neither inference nor the walks by units need.
   Walker(const Network& network, const Tensor& schedule, bool lean)
       : schedule_(schedule),
         lean_(lean && network.tensor.defined()),
@@ -262,8 +267,8 @@ class Walker {
     Trace trace = allocate(network_, !lean_);
     if (!has_work() || by_units(WalkUp{describe(trace, {}, nullptr), is_rough()})) return trace;
     Trace whole = trace;
-    if (lean_) whole.products = matrix_of(rows_, network_.products());
-    run_on_device_of(trace.states, WalkUp{describe(whole, {}, nullptr)});
+    if (lean_ && trace.states.is_cuda()) whole.products = matrix_of(rows_, network_.products());
+    run_on_device_of(trace.states, WalkUp{describe(whole, {}, nullptr), is_rough()});
     return trace;
   }
 
@@ -337,8 +342,13 @@ class Walker {
 
  private:
   bool has_work() const { return !network_.leaves.is_meta() && rows_ > 0 && network_.size() > 0; }
-  // One level of 16-bit numbers loses nothing in TF32, and has no height for errors to grow with.
-  bool is_rough() const { return !schedule_.defined() && network_.leaves.element_size() == 2; }
+  // One level of 16-bit numbers has no height for errors to grow with.
+  bool is_rough() const {
+    const at::ScalarType type = network_.leaves.scalar_type();
+    return !schedule_.defined() &&
+           (type == at::kBFloat16 || (type == at::kHalf && network_.leaves.is_cuda()));
+  }
+
   Tensor matrix_of(const SymInt& rows, const SymInt& columns) const {
     return empty({rows, columns}, network_.weight.options());
   }
@@ -515,7 +525,7 @@ Tensors walk(const Network& network, const Tensor& schedule) {
                           ? network.bias
                           : at::zeros_symint({network.gates()}, network.leaves.options());
   return fused(network.leaves, network.leaf_cells, network.tensor, network.weight, bias, schedule,
-               suits_units(network));
+               suits_units(network) || (network.leaves.is_cpu() && !network.is_recorded()));
 }
 
 Tensor recursive_network(const Tensor& leaves, const Tensor& tensor, const Tensor& weight,
@@ -543,12 +553,10 @@ bool suits_cublas(const Network& network, const Tensor& right) {
   constexpr double kLeastProducts = 1 << 27;
   const Tensor& left = network.leaves;
   if (!left.is_cuda() || left.element_size() == 2 || suits_units(network)) return false;
-  const auto is_recorded = [](const Tensor& x) { return x.defined() && may_be_recorded(x); };
-  const Tensors operands = joined(network.list(), {right});
   const auto known = [](const SymInt& size) {
     return static_cast<double>(size.maybe_as_int().value_or(0));
   };
-  return std::none_of(operands.begin(), operands.end(), is_recorded) &&
+  return !network.is_recorded() && !may_be_recorded(right) &&
          known(left.sym_numel()) * 2 * known(network.products()) >= kLeastProducts;
 }
 

@@ -33,7 +33,8 @@ struct TreeWalk {
   Input weight, bias;
   Buffer states, cells;  // [nodes, d], with the leaves filled in
   Buffer pairs;          // [rows, 2d]
-  Buffer products;       // [rows, products]; a dual walk adds to the tangents that are there
+  Buffer products;       // [rows, products]; a dual walk adds to the tangents that are there.
+                         // Going up on a CPU, they may be null.
 
   TORCHOPS_INLINE int gates() const { return cell == TreeCell::lstm ? 5 * size : size; }
   TORCHOPS_INLINE int64_t product_count() const {
@@ -42,7 +43,7 @@ struct TreeWalk {
 };
 
 struct WalkUp : TreeWalk {
-  bool rough = false;  // whether its products may have the precision of TF32
+  bool rough = false;  // whether factors may be rounded: to TF32 on a GPU, to bfloat16 on a CPU
 };
 
 struct WalkDown : TreeWalk {

@@ -39,6 +39,21 @@ std::vector<R> symmetric_parts(const TreeWalk& walk) {
 }
 
 template <class S>
+void activate_tensor_cell(const TreeNode<S>& node, int size) {
+  constexpr int kTogether = 64;
+  for (int first = 0; first < size; first += kTogether) {
+    S sums[kTogether][1];
+    const int count = lesser(kTogether, size - first);
+    for (int k = 0; k < count; ++k) {
+      sums[k][0] = S{};
+      add_terms(2 * size, sums[k],
+                [&](int j, S(&term)[1]) { term[0] = node.tensor_term(first + k, j); });
+    }
+    each_unit(count, [&](int k) { node.activate(first + k, sums[k][0]); });
+  }
+}
+
+template <class S>
 void walk_up(const WalkUp& walk) {
   using R = PartOf<S>;
   const int size = walk.size;
@@ -46,27 +61,32 @@ void walk_up(const WalkUp& walk) {
   const std::vector<R> symmetric =
       walk.cell == TreeCell::tensor ? symmetric_parts<R>(walk) : std::vector<R>();
   const void* matrix = symmetric.empty() ? walk.matrix : symmetric.data();
-  const PackedMatrix<R> packed(Matrices{matrix, 2 * size}.t(), 2 * size, products);
+  const PackedMatrix<R> packed(Matrices{matrix, 2 * size}.t(), 2 * size, products, walk.rough);
+  // Levels go in runs, whose products are still in the cache when the cells read them.
+  constexpr int64_t kRunBytes = 1 << 19, kRowsOfThread = 96;
+  const int64_t run = lesser<int64_t>(
+      greater<int64_t>(kRunBytes / sizeof(R) / products, kRowsOfThread) * thread_count(),
+      walk.schedule.count);
+  const bool kept = walk.products.value != nullptr;
+  const std::unique_ptr<R[]> passing(kept ? nullptr : new R[run * products]);
   for (int begin = 0, end = 0; begin < walk.schedule.count; begin = end) {
-    end = walk.schedule.level_end(begin);
+    end = static_cast<int>(lesser<int64_t>(walk.schedule.level_end(begin), begin + run));
+    const auto products_of = [&](int row) {
+      return kept ? BufferRow<S>(walk.products, row, products)
+                  : BufferRow<S>({passing.get()}, row - begin, products);
+    };
     each_node<S>(walk, begin, end, size, [&](const TreeNode<S>& node, int /*row*/) {
       for (int side = 0; side < 2; ++side)
         std::copy_n(node.child(walk.states, side).written, size, node.pair.written + side * size);
     });
-    const TreeNode<S> first(walk, begin);
-    packed.multiply({first.pair.written, 2 * size}, end - begin, {first.z.written, products},
-                    kIsDual<S>);
-    each_node<S>(walk, begin, end, 2 * products, [&](const TreeNode<S>& node, int /*row*/) {
+    packed.multiply({TreeNode<S>(walk, begin).pair.written, 2 * size}, end - begin,
+                    {products_of(begin).written, products}, kIsDual<S>);
+    each_node<S>(walk, begin, end, 2 * products, [&](TreeNode<S> node, int row) {
+      node.z = products_of(row);
       if (walk.cell == TreeCell::lstm) return each_unit(size, [&](int k) { node.lstm_forward(k); });
       if (walk.cell == TreeCell::plain)
         return each_unit(size, [&](int k) { node.activate(k, node.z[k]); });
-      for (int k = 0; k < size; ++k) {
-        S sum[1] = {};
-        add_terms(2 * size, sum, [&](int64_t j, S(&term)[1]) {
-          term[0] = node.tensor_term(k, static_cast<int>(j));
-        });
-        node.activate(k, sum[0]);
-      }
+      activate_tensor_cell(node, size);
     });
   }
 }

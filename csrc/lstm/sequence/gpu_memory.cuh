@@ -8,7 +8,7 @@ namespace torchops {
 
 // For a thread that takes any units of its row.
 struct GuardedRows {
-  static constexpr bool projects = true;
+  static constexpr bool projects = true, has_notes = false;
 
   template <class T>
   struct Source {

@@ -22,7 +22,7 @@ TORCHOPS_INLINE UnitValues<V> widen(const Arriving<T, V>& x) {
 // The thread sees its units as unit zero. Tensors are aligned, and have fewer than 2³¹ elements.
 template <int V, bool Projects = false>
 struct OwnUnits {
-  static constexpr bool projects = Projects;
+  static constexpr bool projects = Projects, has_notes = false;
   int unit;
 
   template <class T>

@@ -3,7 +3,8 @@
 //
 // A stage loads its operands apart from using them, so that a GPU can load them early, and hands on
 // its result before it stores anything. `Memory` turns a tensor's row into something to index:
-// source(data, offset, present) and target(data, offset, present). It says whether it `projects`.
+// source(data, offset, present) and target(data, offset, present). It says whether it `projects`,
+// and whether it `has_notes` for the layer norm.
 #pragma once
 
 #include "lstm/layer_norm_cell.h"
@@ -165,6 +166,7 @@ class Cell {
     const auto written = [](const Record& record) {
       return Kind::dual ? record.tangent : record.value;
     };
+    if constexpr (Memory::has_notes) notes_ = phase.memory.notes;
     products_ = sources(walk.products.input(), 4, Kind::backward || !kNorm);
     input_products_ = sources(walk.input_products, 4, kNorm);
     parameters_ = {parameters(walk.parameters.value), parameters(walk.parameters.tangent)};
@@ -267,9 +269,8 @@ class Cell {
       return make_scalar<S>(primal(stored), leading(stored) + lanes.received(0, j));
     }
 
-    template <class Team, class Gates>
-    static TORCHOPS_INLINE Gates remember(const Team& /*team*/, const Gates& gates_at) {
-      return gates_at;
+    TORCHOPS_INLINE Notes<S, Memory::has_notes ? kAllNotes : 0> notes() const {
+      return {stage.notes_, stage.width_};
     }
 
     TORCHOPS_INLINE void finish(int j, const S& next_cell, const S& next_hidden) const {
@@ -318,6 +319,7 @@ class Cell {
   Place place_;
   int width_;
   RealOf<T> eps_;
+  RealOf<T>* notes_ = nullptr;
   Sources products_, input_products_, parameters_, cells_, grad_hidden_;
   Target new_products_, new_input_products_, new_cells_, new_hidden_;
   typename Memory::template Target<RealOf<T>> sums_;

@@ -9,7 +9,7 @@ namespace {
 // Absent rows read as zeros and are written to a spare row, so that loops test no pointer.
 template <class R>
 struct SpareRows {
-  static constexpr bool projects = true;
+  static constexpr bool projects = true, has_notes = true;
 
   template <class T>
   using Source = const T*;
@@ -24,6 +24,7 @@ struct SpareRows {
 
   const R* zeros;
   R* spare;
+  R* notes;
 
   TORCHOPS_INLINE const R* source(const R* data, int64_t offset, bool present) const {
     return present ? data + offset : zeros;
@@ -40,7 +41,7 @@ class CpuWalk {
       : walk_(walk),
         row_size_(round_up(greater(kLayerNormSlots * walk.hidden, walk.width), 64)),
         zeros_(row_size_),
-        spares_(new R[row_size_ * tracks()]) {
+        spares_(new R[2 * tracks() * row_size_]) {
     memory_.resize(buffers_.arrange(walk, nullptr, sizeof(CacheLine)) / sizeof(CacheLine));
     buffers_.arrange(walk, reinterpret_cast<char*>(memory_.data()), sizeof(CacheLine));
     constexpr int kFewestStepsToPack = 4;
@@ -103,8 +104,9 @@ class CpuWalk {
 
   void advance(int phase, Stages stages, int direction, int begin, int end) const {
     if (try_plain_step(walk_, buffers_, phase, direction, begin, end)) return;
-    const SpareRows<R> memory{
-        zeros_.data(), spares_.get() + row_size_ * Track::of(walk_, begin, direction).slot(walk_)};
+    static_assert(2 * kAllNotes <= kLayerNormSlots, "a row holds the notes of dual numbers");
+    R* spare = spares_.get() + 2 * Track::of(walk_, begin, direction).slot(walk_) * row_size_;
+    const SpareRows<R> memory{zeros_.data(), spare, spare + row_size_};
     with_kind<R>(walk_, [&](auto kind) {
       vectorized([&](auto /*bytes*/) {
         for (int row = begin; row < end; ++row) {
@@ -119,7 +121,7 @@ class CpuWalk {
   const Walk& walk_;
   int row_size_;
   std::vector<R> zeros_;
-  std::unique_ptr<R[]> spares_;  // a row for each track, of which a thread touches one
+  std::unique_ptr<R[]> spares_;  // two rows for each track, of which a thread touches one pair
   std::vector<CacheLine> memory_;
   StepBuffers buffers_{};
   std::vector<PackedMatrix<R>> packed_;  // by link, then direction

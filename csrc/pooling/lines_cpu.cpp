@@ -1,0 +1,60 @@
+// One pass, straight from the input. Copying tiles would take longer than the comparisons.
+#include "pooling/lines_cpu.h"
+
+#include "core/cpu.h"
+
+namespace torchops {
+namespace {
+
+constexpr int kMostTaps = 4, kLongestStride = 3;
+
+template <int Taps, int Stride, class R>
+TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, R* output) {
+  const auto maximum = [](const R* cells, auto count) __attribute__((always_inline)) {
+    R best = cells[0];
+    for (int k = 1; k < count; ++k) best = replaces(cells[k], best) ? cells[k] : best;
+    return best;
+  };
+  const auto at_edge = [&](int64_t window) {
+    const int first = axis.first_tap(window);
+    output[window] = maximum(input + (axis.start(window) + first), axis.end_tap(window) - first);
+  };
+  const int64_t begin = lesser<int64_t>(ceil_div(axis.padding, Stride), axis.output);
+  const int64_t end =
+      std::clamp((axis.input + axis.padding - Taps + Stride) / Stride, begin, axis.output);
+  for (int64_t window = 0; window < begin; ++window) at_edge(window);
+  const int64_t padding = axis.padding;
+  TORCHOPS_SIMD
+  for (int64_t window = begin; window < end; ++window)
+    output[window] = maximum(input + (window * Stride - padding), Int<Taps>{});
+  for (int64_t window = end; window < axis.output; ++window) at_edge(window);
+}
+
+}  // namespace
+
+bool try_lines(const PoolForward& args) {
+  const PoolAxis<int64_t>& axis = args.width;
+  if (args.offsets != nullptr || args.inner > 1 || size_of(args.dtype) == 2 ||
+      args.depth.input * args.depth.kernel * args.height.kernel * args.height.stride > 1 ||
+      axis.kernel < 2 || axis.kernel > kMostTaps || axis.stride > kLongestStride ||
+      axis.dilation > 1)
+    return false;
+  with_real(args.dtype, [&](auto real) {
+    using R = decltype(real);
+    with_bound<2, 3, kMostTaps>(axis.kernel, [&](auto taps) {
+      with_bound<1, 2, kLongestStride>(axis.stride, [&](auto stride) {
+        vectorized_ranges(args.outer * args.height.input, axis.input,
+                          [&](int64_t begin, int64_t end) {
+                            for (int64_t line = begin; line < end; ++line) {
+                              reduce_line<decltype(taps)::value, decltype(stride)::value>(
+                                  axis, static_cast<const R*>(args.input) + line * axis.input,
+                                  static_cast<R*>(args.output) + line * axis.output);
+                            }
+                          });
+      });
+    });
+  });
+  return true;
+}
+
+}  // namespace torchops
