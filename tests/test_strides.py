@@ -110,13 +110,14 @@ def test_large_transposed_planes(device, dtype):
     assert_matches_formula(torchops.shortcut, formulas.shortcut, arguments)
 
 
-IMAGE = (2, 3, 9, 120)
+# Large enough that an operand in another order is copied.
+IMAGE = (2, 3, 99, 120)
 BESIDE_TURNED_PLANES = [
     ("channel_affine", {"scale": [3], "bias": [3]}),
     ("scale_channels", {"gate": (2, 3, 1, 1)}),
-    ("scale_channels", {"gate": (2, 1, 9, 120)}),
-    ("shortcut", {"source": (2, 2, 9, 120)}),
-    ("shortcut", {"source": (2, 4, 18, 240)}),
+    ("scale_channels", {"gate": (2, 1, 99, 120)}),
+    ("shortcut", {"source": (2, 2, 99, 120)}),
+    ("shortcut", {"source": (2, 4, 198, 240)}),
     ("channel_moments", {}),
 ]
 
@@ -133,6 +134,14 @@ def test_turned_planes(device, name, shapes, layout):
         assert results["output 0"].stride() == arguments["x"].stride()
     compiled = torch.compile(functions[0], backend="aot_eager", dynamic=True)
     assert_identical(compiled(**arguments), functions[0](**arguments))
+
+
+@pytest.mark.parametrize("x_layout", [torch.clone, turned, channels_last, transposed])
+@pytest.mark.parametrize("source_layout", [torch.clone, turned, channels_last, transposed])
+def test_a_shortcut_too_large_to_read_across_its_layout(device, x_layout, source_layout):
+    x, source = x_layout(normal(2, 8, 90, 100)), source_layout(normal(2, 4, 90, 100))
+    arguments = place({"x": x, "source": source, "activation": "tanh"}, device, torch.float32)
+    assert_matches_formula(torchops.shortcut, formulas.shortcut, arguments)
 
 
 @pytest.mark.kernels

@@ -74,7 +74,6 @@ void PointwiseCall::Operands::add(c10::ArrayRef<Tensor> more, c10::ArrayRef<int>
 
 void PointwiseCall::sweep(Launch launch, Roles& roles) const {
   Inputs held;
-  if (channels_ == Channels::padded) return sweep_padded(launch, roles);
   if (channels_ == Channels::none)
     return launch(flat_sweep(roles.inputs.tensors, roles.outputs.tensors, held));
   for (Operands* role : {&roles.inputs, &roles.parameters, &roles.outputs, &roles.sums}) {
@@ -82,6 +81,7 @@ void PointwiseCall::sweep(Launch launch, Roles& roles) const {
       if (turned_ && each.defined() && each.dim() == first().dim()) each = each.mT();
     }
   }
+  if (channels_ == Channels::padded) return sweep_padded(launch, roles);
   Sweep sweep =
       sweep_over(C10_AS_INTARRAYREF_SLOW(sizes_of(1)), format_, channels_, dtype_of(first()));
   if (channels_ == Channels::of_each_sample && format_ == at::MemoryFormat::Contiguous)

@@ -176,7 +176,9 @@ Sweep flat_sweep(c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs, In
       place(sweep, n, held.as_is(inputs[n]), *placement);
     } else {
       const Tensor copy = in_order_of(model, inputs[n]);
-      place(sweep, n, held.as_is(copy), {cut.pitch(copy), {}});
+      const auto ordered = cut.place(copy);
+      TORCH_INTERNAL_ASSERT(ordered, "an output with gaps must be in a memory format");
+      place(sweep, n, held.as_is(copy), *ordered);
     }
   }
   for (size_t n = 0; n < outputs.size(); ++n) {

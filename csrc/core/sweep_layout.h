@@ -37,8 +37,8 @@ std::optional<Placement> placement_of(const Tensor& tensor, at::MemoryFormat for
 void place_input(Sweep& sweep, size_t n, const Tensor& tensor, at::MemoryFormat format,
                  Inputs& held);
 
-// The sweep of a flat map. The outputs are dense tensors of one layout, perhaps narrowed in one
-// dimension. One of them is present and not empty.
+// The sweep of a flat map. The outputs are dense tensors of one layout. If that is a memory format,
+// they may be narrowed in one dimension. One of them is present and not empty.
 Sweep flat_sweep(c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs, Inputs& held);
 
 }  // namespace torchops
