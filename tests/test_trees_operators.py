@@ -63,6 +63,13 @@ def test_compose_of_one_large_product(rows, dim, with_tensor, dtype):
     assert_matches_formula(torchops.tensor_compose, formulas.tensor_compose, arguments)
 
 
+@pytest.mark.cuda
+def test_one_large_product_ignores_the_tf32_switch(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    arguments = place(compose_arguments(130, 65), "cuda", torch.float32)
+    assert_matches_formula(torchops.tensor_compose, formulas.tensor_compose, arguments)
+
+
 @pytest.mark.parametrize("with_tensor", [False, True])
 def test_compose_without_bias(device, with_tensor):
     arguments = place(compose_arguments(5, 6, with_tensor) | {"bias": None}, device)

@@ -145,10 +145,11 @@ Tensor add_activate(const Tensor& a, const Tensor& b, const Tensor& c, Name acti
 Tensor scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
   static const Call fused("_scale_channels");
   const bool recorded = may_be_recorded(x) || may_be_recorded(gate);
-  const bool suits_aten = (x.key_set().has(c10::DispatchKey::FuncTorchBatched) &&
-                           x.sym_numel().maybe_as_int().value_or(INT64_MAX) <= kSmallSweep) ||
-                          (!recorded && x.is_cpu() && x.scalar_type() == real_type(x) &&
-                           x.is_non_overlapping_and_dense());
+  const bool mapped = x.key_set().has(c10::DispatchKey::FuncTorchBatched);
+  const bool suits_aten =
+      (mapped && x.sym_numel().maybe_as_int().value_or(INT64_MAX) <= kSmallSweep) ||
+      (!recorded && x.is_cpu() && x.scalar_type() == real_type(x) &&
+       (mapped || x.is_contiguous(x.suggest_memory_format())));
   if (suits_aten && gated(x, gate, activation).formula.activation == Activation::linear)
     return x.mul(gate);
   return fused(x, gate, std::string(activation))[0];

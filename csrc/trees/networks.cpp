@@ -1,4 +1,5 @@
 // The tree networks and tensor_compose: checks, reference and registration.
+#include <ATen/Context.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/bmm.h>
@@ -268,7 +269,7 @@ class Walker {
     if (!has_work() || by_units(WalkUp{describe(trace, {}, nullptr), is_rough()})) return trace;
     Trace whole = trace;
     if (lean_ && trace.states.is_cuda()) whole.products = matrix_of(rows_, network_.products());
-    run_on_device_of(trace.states, WalkUp{describe(whole, {}, nullptr), is_rough()});
+    run_on_device_of(trace.states, WalkUp{describe(whole, {}, nullptr)});
     return trace;
   }
 
@@ -342,11 +343,9 @@ class Walker {
 
  private:
   bool has_work() const { return !network_.leaves.is_meta() && rows_ > 0 && network_.size() > 0; }
-  // One level of 16-bit numbers has no height for errors to grow with.
+  // TF32 has three more bits than bfloat16, and in one level no error grows.
   bool is_rough() const {
-    const at::ScalarType type = network_.leaves.scalar_type();
-    return !schedule_.defined() &&
-           (type == at::kBFloat16 || (type == at::kHalf && network_.leaves.is_cuda()));
+    return !schedule_.defined() && network_.leaves.scalar_type() == at::kBFloat16;
   }
 
   Tensor matrix_of(const SymInt& rows, const SymInt& columns) const {
@@ -552,7 +551,12 @@ Tensors tree_lstm(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& 
 bool suits_cublas(const Network& network, const Tensor& right) {
   constexpr double kLeastProducts = 1 << 27;
   const Tensor& left = network.leaves;
-  if (!left.is_cuda() || left.element_size() == 2 || suits_units(network)) return false;
+  const bool exact =
+      left.scalar_type() == at::kDouble ||
+      (left.scalar_type() == at::kFloat &&
+       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
+           at::Float32Precision::TF32);
+  if (!left.is_cuda() || !exact || suits_units(network)) return false;
   const auto known = [](const SymInt& size) {
     return static_cast<double>(size.maybe_as_int().value_or(0));
   };

@@ -43,7 +43,7 @@ struct TreeWalk {
 };
 
 struct WalkUp : TreeWalk {
-  bool rough = false;  // whether factors may be rounded: to TF32 on a GPU, to bfloat16 on a CPU
+  bool rough = false;  // whether a walk by units may round its factors to TF32
 };
 
 struct WalkDown : TreeWalk {

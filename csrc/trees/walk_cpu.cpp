@@ -61,7 +61,7 @@ void walk_up(const WalkUp& walk) {
   const std::vector<R> symmetric =
       walk.cell == TreeCell::tensor ? symmetric_parts<R>(walk) : std::vector<R>();
   const void* matrix = symmetric.empty() ? walk.matrix : symmetric.data();
-  const PackedMatrix<R> packed(Matrices{matrix, 2 * size}.t(), 2 * size, products, walk.rough);
+  const PackedMatrix<R> packed(Matrices{matrix, 2 * size}.t(), 2 * size, products);
   // Levels go in runs, whose products are still in the cache when the cells read them.
   constexpr int64_t kRunBytes = 1 << 19, kRowsOfThread = 96;
   const int64_t run = lesser<int64_t>(
