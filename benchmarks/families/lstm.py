@@ -278,5 +278,6 @@ def cases(scale: Scale) -> Iterator[Case]:
     for cell in lstm_cell, layer_norm_cell:
         yield cell(scale, 64, 512, F32)
         yield cell(scale, 64, 512, BF16)
+    yield lstm_cell(scale, 8, 128, F32)
     yield conv_cell(scale, (8, 32, 16, 16), F32, cl=False, peephole=False)
     yield conv_cell(scale, (8, 32, 16, 16), BF16, cl=True, peephole=True)

@@ -31,6 +31,8 @@ SHAPES = [
     (256, 1, 256),
 ]
 UNROUND_SHAPES = [(100, *sizes) for sizes in itertools.product((1, 20, 200), (100, 200, 650, 1500))]
+NARROW_SHAPES = [(200, 8, 16), (200, 64, 64), (32, 4000, 40)]
+CPU_NARROW_SHAPES = [(56, 112, 6), (56, 112, 50)]
 CPU_SHAPES = [(128, 16, 128), (64, 64, 256), (32, 32, 512), (35, 20, 200), (256, 1, 256)]
 # A peer that loops on the host takes over a millisecond a step, so its sequences are kept short.
 LONGEST_LOOP = 256
@@ -183,6 +185,8 @@ def gpu_cases() -> Iterator[Case]:
         yield from (first_order(operator, shape, dtype) for shape in SHAPES)
     for dtype, shape in itertools.product((F32, F16, BF16), UNROUND_SHAPES):
         yield first_order("LSTM unround sizes", shape, dtype)
+    for dtype, shape in itertools.product((F32, F16), NARROW_SHAPES):
+        yield first_order("LSTM few units", shape, dtype)
     for variant, dtype, shape in itertools.product(VARIANTS, (F32, F16, BF16), SHAPES[:3]):
         yield first_order(f"LSTM {variant}", shape, dtype, variant)
     for name, (shape, dtype) in itertools.product(
@@ -198,10 +202,13 @@ def gpu_cases() -> Iterator[Case]:
 def cpu_cases(scale: Scale) -> Iterator[Case]:
     """Shrinking the GPU's shapes would leave every batch at two rows, so the CPU has its own."""
     shapes = []
-    for steps, batch, size in CPU_SHAPES:
+    for steps, batch, size in CPU_SHAPES + CPU_NARROW_SHAPES:
         batch, steps, size = scale.fit(batch, steps, size, each=2)
         shapes.append((steps, batch, size))
+    shapes, narrow = shapes[: len(CPU_SHAPES)], shapes[len(CPU_SHAPES) :]
     yield from (first_order("LSTM float32", shape, F32) for shape in shapes)
+    yield from (first_order("LSTM few units", shape, F32) for shape in narrow)
+    yield first_order("LSTM bfloat16", shapes[1], BF16)
     yield from (first_order(f"LSTM {variant}", shapes[0], F32, variant) for variant in VARIANTS)
     yield from (addition(name, shapes[0], F32) for name in ADDITIONS)
     yield layer_norm(shapes[0], F32)
