@@ -150,6 +150,20 @@ def test_turned_planes_of_gates(device):
     assert_matches_formula(torchops.conv_lstm_gates, lstm_formulas.conv_lstm_gates, arguments)
 
 
+def test_the_reference_maps_a_cell_whose_channels_come_last(device):
+    arguments = place(conv_arguments(2, 3, 4, 5), device)
+    cells = torch.stack([arguments.pop("cell").movedim(1, -1)] * 2).movedim(-1, 2)
+
+    def slopes(gates):
+        return torch.func.vmap(torch.func.grad(lambda cell: gates(cell, **arguments)[1].sum()))(
+            cells
+        )
+
+    torch.testing.assert_close(
+        *map(slopes, (torchops.conv_lstm_gates, lstm_formulas.conv_lstm_gates))
+    )
+
+
 def test_mapped_moments_of_turned_planes(device):
     x = turned(normal(2, *IMAGE)).to(device)
     ours, plain = (torch.func.vmap(each.channel_moments) for each in (torchops, formulas))

@@ -26,7 +26,7 @@ bool has_large_turned_planes(const Tensor& tensor) {
 }
 
 bool has_turned_planes(const Tensor& tensor) {
-  return tensor.dim() >= 2 && is_permuted(tensor) && tensor.sym_stride(-2) == 1 &&
+  return tensor.dim() >= 2 && !tensor.is_contiguous() && tensor.sym_stride(-2) == 1 &&
          tensor.mT().is_contiguous();
 }
 
