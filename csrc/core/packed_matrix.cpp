@@ -47,7 +47,7 @@ struct PlainProducts {
 };
 
 #ifdef __x86_64__
-// Intel's processors take longer over a pair than over two floats.
+// The gain was measured on AMD's processors alone.
 bool gains_from_pairs() {
   return instruction_set() == InstructionSet::avx512 && __builtin_cpu_supports("avx512bf16") &&
          __builtin_cpu_is("amd");
