@@ -64,9 +64,10 @@ def test_compose_of_one_large_product(rows, dim, with_tensor, dtype):
 
 
 @pytest.mark.cuda
-def test_one_large_product_ignores_the_tf32_switch(monkeypatch):
+@pytest.mark.parametrize("sizes", [(130, 65, True), (130, 30, True), (300, 512, False)], ids=str)
+def test_compose_ignores_the_tf32_switch(monkeypatch, sizes):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    arguments = place(compose_arguments(130, 65), "cuda", torch.float32)
+    arguments = place(compose_arguments(*sizes), "cuda", torch.float32)
     assert_matches_formula(torchops.tensor_compose, formulas.tensor_compose, arguments)
 
 

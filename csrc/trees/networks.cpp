@@ -37,6 +37,20 @@ Network with_real_parameters(const Network& network) {
   return {network.leaves, network.leaf_cells, reals[0], reals[1], reals[2]};
 }
 
+// rows · matrix, which unlike ATen's product does not follow the switch for TF32.
+Tensor exact_product(const Tensor& rows, const Tensor& matrix, bool transposed) {
+  Tensor result = at::empty({rows.size(0), matrix.size(transposed ? 0 : 1)}, rows.options());
+  Inputs inputs;
+  run_on_device_of(result, MatrixProduct{dtype_of(result),
+                                         result.size(0),
+                                         result.size(1),
+                                         rows.size(1),
+                                         {inputs.dense(rows), rows.size(1)},
+                                         {inputs.dense(matrix), matrix.size(1), 0, transposed},
+                                         {target_of(result), result.size(1)}});
+  return result;
+}
+
 // Σ gates ⊗ middle ⊗ last over the rows, where `middle` may be absent. Going by runs of rows bounds
 // both the memory of the outer product and the rounding error of a long sum.
 Tensor sum_over_rows(const Tensor& gates, const Tensor& middle, const Tensor& last) {
@@ -133,7 +147,9 @@ class Walker {
     const Adjoint result = start_adjoint({}, {});
     if (has_work()) {
       walk_down(describe(trace, slopes, &tangents), adjoint, result,
-                network_.tensor.defined() ? Tensor() : adjoint.gates.mm(tangents.weight));
+                network_.tensor.defined()
+                    ? Tensor()
+                    : exact_product(adjoint.gates, tangents.weight, /*transposed=*/false));
     }
     return result;
   }
@@ -184,8 +200,9 @@ class Walker {
   }
 
   static Tensor products_by(const Tensor& matrix, const Tensor& pairs) {
-    return pairs.mm(
-        (matrix.dim() == 3 ? matrix.add(matrix.mT()).mul_(0.5).flatten(0, 1) : matrix).t());
+    return exact_product(
+        pairs, matrix.dim() == 3 ? matrix.add(matrix.mT()).mul_(0.5).flatten(0, 1) : matrix,
+        /*transposed=*/true);
   }
 
   // Runs a walk by units, and returns true, if the network and the device allow it.
