@@ -137,7 +137,7 @@ double tiled_walk_cycles(const Gpu& gpu, const Walk& walk) {
   const double blocks =
       ceil_div(ceil_div(walk.batch, kRows) * walk.directions, gpu.multiprocessors);
   const double busy = walk.hidden * (walk.cells.value == nullptr ? 12.0 : 19.0);
-  return (walk.steps + 4.0) * greater(blocks * busy, 380 + busy);
+  return (walk.steps + 4.0) * greater(blocks * busy, 380 + 1.25 * busy);
 }
 
 void run_tiled_walk(const Gpu& gpu, const Walk& walk) {
