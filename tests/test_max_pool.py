@@ -153,6 +153,9 @@ def test_shapes(device, shape, window, layout, ties, dtype):
             ((1, 8, 5, 6, 8), (3, 2, 1), F16),
             ((1, 3, 4, 7, 5), (2, 2, 0, 1, True), F32),
             ((1, 5, 11, 14), ((3, 2), (1, 3), (4, 1), (2, 3), True), F32),
+            # Channels past a multiple of 32 go in pieces of 16, of which the last overlaps.
+            ((1, 55, 7, 8), (3, 2, 1), F32),
+            ((1, 40, 6, 8), (2, 2, 0), BF16),
             # 256 cells are the most whose offsets fit in a byte.
             ((1, 2, 20, 21), (16, 2, 3), F32),
             ((1, 8, 20, 21), (17, 2, 8), F16),

@@ -44,30 +44,32 @@ TORCHOPS_INLINE void reduce_row(const PoolForward& args, int64_t row, uint8_t* u
         args.offsets == nullptr ? unwanted : static_cast<uint8_t*>(args.offsets) + at;
     const auto reduce = [](std::array<const T*, Cells> from, std::array<int, Cells> names,
                            T* values, uint8_t* chosen, int64_t channels) {
-      each_overlapping_piece(channels,
-                             [&](auto size, int64_t first) __attribute__((always_inline)) {
-                               // A loop that also wrote bytes would need four times as many
-                               // channels to vectorise.
-                               int found[size];
-                               TORCHOPS_SIMD
-                               for (int i = 0; i < decltype(size)::value; ++i) {
-                                 RealOf<T> value = widen(from[0][first + i]);
-                                 int cell = names[0];
-                                 TORCHOPS_UNROLL
-                                 for (int n = 1; n < Cells; ++n) {
-                                   const RealOf<T> later = widen(from[n][first + i]);
-                                   const int name = names[n];
-                                   const bool taken = replaces(later, value);
-                                   value = taken ? later : value;
-                                   cell = taken ? name : cell;
-                                 }
-                                 put(values[first + i], value);
-                                 found[i] = cell;
-                               }
-                               TORCHOPS_SIMD
-                               for (int i = 0; i < decltype(size)::value; ++i)
-                                 chosen[first + i] = static_cast<uint8_t>(found[i]);
-                             });
+      const auto reduce_channel = [&](int64_t c) __attribute__((always_inline)) {
+        RealOf<T> value = widen(from[0][c]);
+        int cell = names[0];
+        TORCHOPS_UNROLL
+        for (int n = 1; n < Cells; ++n) {
+          const RealOf<T> later = widen(from[n][c]);
+          const int name = names[n];
+          const bool taken = replaces(later, value);
+          value = taken ? later : value;
+          cell = taken ? name : cell;
+        }
+        put(values[c], value);
+        return cell;
+      };
+      // A loop that writes bytes takes at least 32 channels at a time.
+      const int64_t whole = channels & -int64_t{kLeastChannels};
+      TORCHOPS_SIMD
+      for (int64_t c = 0; c < whole; ++c) chosen[c] = static_cast<uint8_t>(reduce_channel(c));
+      constexpr int kPiece = 16;
+      for (int64_t start = whole; start < channels; start += kPiece) {
+        const int64_t first = lesser(start, channels - kPiece);
+        int found[kPiece];
+        TORCHOPS_SIMD
+        for (int i = 0; i < kPiece; ++i) found[i] = reduce_channel(first + i);
+        std::copy_n(found, kPiece, chosen + first);
+      }
     };
     reduce(pixels, cells, output, offsets, inner);
   }
