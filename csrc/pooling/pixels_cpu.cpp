@@ -62,14 +62,16 @@ TORCHOPS_INLINE void reduce_row(const PoolForward& args, int64_t row, uint8_t* u
       const int64_t whole = channels & -int64_t{kLeastChannels};
       TORCHOPS_SIMD
       for (int64_t c = 0; c < whole; ++c) chosen[c] = static_cast<uint8_t>(reduce_channel(c));
-      constexpr int kPiece = 16;
-      for (int64_t start = whole; start < channels; start += kPiece) {
-        const int64_t first = lesser(start, channels - kPiece);
-        int found[kPiece];
+      if (whole == channels) return;
+      const int64_t rest = greater<int64_t>(channels - whole, kLeastChannels / 2);
+      const auto reduce_piece = [&](auto size, int64_t start) __attribute__((always_inline)) {
+        const int64_t first = channels - rest + start;
+        int found[size];
         TORCHOPS_SIMD
-        for (int i = 0; i < kPiece; ++i) found[i] = reduce_channel(first + i);
-        std::copy_n(found, kPiece, chosen + first);
-      }
+        for (int i = 0; i < decltype(size)::value; ++i) found[i] = reduce_channel(first + i);
+        std::copy_n(found, decltype(size)::value, chosen + first);
+      };
+      each_overlapping_piece(rest, reduce_piece);
     };
     reduce(pixels, cells, output, offsets, inner);
   }
