@@ -201,13 +201,14 @@ def gpu_cases() -> Iterator[Case]:
 
 def cpu_cases(scale: Scale) -> Iterator[Case]:
     """Shrinking the GPU's shapes would leave every batch at two rows, so the CPU has its own."""
-    shapes = []
-    for steps, batch, size in CPU_SHAPES + CPU_NARROW_SHAPES:
+
+    def fitted(steps: int, batch: int, size: int) -> tuple[int, int, int]:
         batch, steps, size = scale.fit(batch, steps, size, each=2)
-        shapes.append((steps, batch, size))
-    shapes, narrow = shapes[: len(CPU_SHAPES)], shapes[len(CPU_SHAPES) :]
+        return steps, batch, size
+
+    shapes = [fitted(*shape) for shape in CPU_SHAPES]
     yield from (first_order("LSTM float32", shape, F32) for shape in shapes)
-    yield from (first_order("LSTM few units", shape, F32) for shape in narrow)
+    yield from (first_order("LSTM few units", fitted(*shape), F32) for shape in CPU_NARROW_SHAPES)
     yield first_order("LSTM bfloat16", shapes[1], BF16)
     yield from (first_order(f"LSTM {variant}", shapes[0], F32, variant) for variant in VARIANTS)
     yield from (addition(name, shapes[0], F32) for name in ADDITIONS)
