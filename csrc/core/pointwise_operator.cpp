@@ -49,8 +49,11 @@ PointwiseCall::PointwiseCall(const Signature& signature, Channels channels,
   for (size_t i = 1; i < signature.inputs.size() && channels == Channels::second; ++i) {
     if (signature.inputs[i] > 1) format_ = tensors_[i].suggest_memory_format();
   }
-  turned_ = channels != Channels::none && channels != Channels::last && first().dim() >= 4 &&
-            format_ == at::MemoryFormat::Contiguous && has_turned_planes(first());
+  turned_ = channels == Channels::last
+                ? std::all_of(tensors_.begin(), tensors_.begin() + signature.inputs.size(),
+                              has_turned_planes)
+                : channels != Channels::none && first().dim() >= 4 &&
+                      format_ == at::MemoryFormat::Contiguous && has_turned_planes(first());
 }
 
 int64_t PointwiseCall::axis() const { return channels_ == Channels::last ? first().dim() - 1 : 1; }
@@ -84,6 +87,10 @@ void PointwiseCall::sweep(Launch launch, Roles& roles) const {
   if (channels_ == Channels::padded) return sweep_padded(launch, roles);
   Sweep sweep =
       sweep_over(C10_AS_INTARRAYREF_SLOW(sizes_of(1)), format_, channels_, dtype_of(first()));
+  if (channels_ == Channels::last && turned_) {
+    sweep.inner = first().size(-2);
+    sweep.rows /= sweep.inner;
+  }
   if (channels_ == Channels::of_each_sample && format_ == at::MemoryFormat::Contiguous)
     give_planes_rows(sweep, roles.inputs.tensors);
   // Each part of a tensor takes a slot.
@@ -112,7 +119,10 @@ void PointwiseCall::sweep(Launch launch, Roles& roles) const {
     fill(sweep.inputs, roles.inputs, [&](const Tensor& each) { return held.dense(each, format_); });
   }
   fill(sweep.parameters, roles.parameters, [&](const Tensor& each) {
-    const bool leads = &each == roles.parameters.tensors.data();
+    // A GPU reads no packs beside a parameter with gaps, which costs more than a copy of it.
+    const bool leads =
+        &each == roles.parameters.tensors.data() &&
+        (first().is_cpu() || first().numel() <= 2 * kSmallSweep || !sweep.has_dense_columns());
     const auto placement = whole && leads && each.defined()
                                ? placement_of(each, at::MemoryFormat::Contiguous, each.numel())
                                : std::nullopt;
@@ -121,6 +131,8 @@ void PointwiseCall::sweep(Launch launch, Roles& roles) const {
   });
   fill(sweep.outputs, roles.outputs, target_of);
   fill(sweep.sums, roles.sums, target_of);
+  if (const auto odd = whole && first().is_cuda() ? take_odd_channels(sweep) : std::nullopt)
+    launch(*odd);
   launch(sweep);
 }
 

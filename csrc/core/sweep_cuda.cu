@@ -17,9 +17,7 @@ bool allows_packs(const Sweep& sweep, int pack) {
     if (!aligned(sweep.inputs[n].data, sweep.dtype) || !aligned(sweep.outputs[n].data, sweep.dtype))
       return false;
     const auto& parameter = sweep.parameters[n];
-    if (parameter.data == nullptr) continue;
-    if (sweep.inner == 1 ? !aligned(parameter.data, parameter.dtype) : sweep.inner < pack)
-      return false;
+    if (sweep.inner == 1 && !aligned(parameter.data, parameter.dtype)) return false;
   }
   return true;
 }
@@ -106,6 +104,7 @@ GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape) {
           sweep.columns(),
           0,
           0,
+          false,
           static_cast<int>(block_rows),
           finishes,
           Divisor(across),

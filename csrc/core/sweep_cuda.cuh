@@ -20,7 +20,8 @@ void run(const Gpu& gpu, const MapSweep<Map>& job) {
     const bool flat = kIsFlat<Map> && sweep.rows * sweep.channels == 1 &&
                       std::all_of(sweep.spacings, sweep.spacings + Map::inputs,
                                   [](const Spacing& spacing) { return spacing.is_even(); });
-    const bool whole_packs = sweep.columns() % V == 0 || (flat && sweep.inner > V);
+    const bool whole_packs = (sweep.columns() % V == 0 || (flat && sweep.inner > V)) &&
+                             !(kHasParts<Map> && detail::has_short_channels(sweep, V));
     const auto go = [&](auto pack) {
       flat ? detail::launch_flat<Map, T, pack>(gpu, job)
            : detail::launch_sweep<Map, T, pack>(gpu, job, sweep.columns());

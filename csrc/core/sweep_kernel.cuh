@@ -17,6 +17,7 @@ struct GpuTiling {
   int64_t last_row_columns;  // a flat tensor is cut into rows, of which the last may be short
   int leftovers;             // its last elements, which fill no pack
   int period;                // if rows were joined, the channels of each
+  bool singly;               // whether each column of a pack loads its own parameters
   int block_rows;
   bool finishes;  // whether a block holds whole sums
   Divisor by_across, by_tiles, by_splits, by_inner;
@@ -25,9 +26,9 @@ struct GpuTiling {
 
 // Maps with many operands take narrower packs, to stay within their registers.
 template <class Map, class T>
-constexpr int kSweepPack = sizeof(T) == 8                                  ? 1
-                           : Map::inputs + Map::parameters + Map::sums > 7 ? 4
-                                                                           : kPackSize<T>;
+constexpr int kSweepPack = Map::inputs + Map::parameters + Map::sums <= 7 ? kPackSize<T>
+                           : sizeof(T) == 8                               ? 1
+                                                                          : 4;
 
 template <class Map, class T, int V>
 constexpr int kRowsAhead = std::clamp<int>((V == 1 ? 56 : 72) / (Map::inputs * V * sizeof(T)), 1,
@@ -127,15 +128,20 @@ __device__ __forceinline__ void load_parameters(const MapSweep<Map>& job, int64_
   }
 }
 
+// For a pack of any channels. Those of joined rows start again after `period`.
 template <class T, class Map, int V, class R>
-__device__ __forceinline__ void load_repeating_parameters(const MapSweep<Map>& job, int column,
-                                                          int period,
-                                                          R (&values)[V][slots(Map::parameters)]) {
-  int channel = column % period;
+__device__ __forceinline__ void load_parameters_singly(const MapSweep<Map>& job, int64_t at,
+                                                       int in_first, int period,
+                                                       R (&values)[V][slots(Map::parameters)]) {
+  if (period > 0) at = static_cast<int>(at) % period;
   TORCHOPS_UNROLL
-  for (int v = 0; v < V; ++v, channel = channel + 1 == period ? 0 : channel + 1) {
+  for (int v = 0; v < V; ++v) {
     R one[1][slots(Map::parameters)];
-    load_parameters<T>(job, channel, 1, one);
+    load_parameters<T>(job, at, 1, one);
+    if (--in_first == 0) {
+      in_first = static_cast<int>(job.sweep.inner);
+      at = at + 1 == period ? 0 : at + 1;
+    }
     TORCHOPS_UNROLL
     for (int n = 0; n < Map::parameters; ++n) values[v][n] = one[0][n];
   }
@@ -272,10 +278,11 @@ __global__ void __launch_bounds__(kSweepThreads)
     if constexpr (Map::parameters > 0) {
       const int64_t channel = channel_of(sweep, tiling, column);
       const auto in_first = static_cast<int>(min((channel + 1) * sweep.inner - column, int64_t{V}));
-      if (V > 1 && !kHasParts<Map> && tiling.period > 0) {
-        load_repeating_parameters<T>(job, static_cast<int>(column), tiling.period, parameters);
+      const int64_t at = group * sweep.channels + channel;
+      if (V > 1 && !kHasParts<Map> && tiling.singly) {
+        load_parameters_singly<T>(job, at, in_first, tiling.period, parameters);
       } else {
-        load_parameters<T, Spaced>(job, group * sweep.channels + channel, in_first, parameters);
+        load_parameters<T, Spaced>(job, at, in_first, parameters);
       }
     }
 #pragma unroll 1
@@ -353,6 +360,10 @@ struct SweepShape {
 GpuTiling gpu_tiling(const Sweep& sweep, const SweepShape& shape);
 bool is_dense(const Sweep& sweep);
 bool allows_packs(const Sweep& sweep, int pack);
+// Whether a pack may hold more than two channels that are not single columns.
+inline bool has_short_channels(const Sweep& sweep, int pack) {
+  return sweep.inner > 1 && sweep.inner < pack;
+}
 bool has_packed_rows(const Sweep& sweep, int pack);
 
 // How many rows of single channels must be joined to fill whole packs, or zero if they cannot.
@@ -381,6 +392,7 @@ void launch_sweep(const Gpu& gpu, const MapSweep<Map>& given, int64_t last_row_e
   tiling.last_row_columns = last_row_elements / V * V;
   tiling.leftovers = static_cast<int>(last_row_elements % V);
   tiling.period = joined == 1 ? 0 : static_cast<int>(given.sweep.channels);
+  tiling.singly = joined > 1 || has_short_channels(sweep, V);
   tiling.finishes = tiling.finishes && joined == 1;
   const PartialSums& layout = tiling.partials;
   const bool second_stage = job.summing && !tiling.finishes;

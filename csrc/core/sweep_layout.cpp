@@ -1,20 +1,14 @@
 #include "core/sweep_layout.h"
 
+#include <numeric>
+
 namespace torchops {
 namespace {
 
-// An order lists the dimensions of more than one element, from the fastest to the slowest.
-c10::DimVector order_in_memory(const Tensor& tensor) {
-  const at::IntArrayRef strides = tensor.strides();
-  c10::DimVector order;
-  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
-    if (tensor.size(dim) > 1) order.push_back(dim);
-  }
-  std::sort(order.begin(), order.end(),
-            [&](int64_t a, int64_t b) { return strides[a] < strides[b]; });
-  return order;
-}
+// With so many channels, those that `take_odd_channels` takes are a small share.
+constexpr int64_t kManyChannels = 32;
 
+// An order lists dimensions as `order_in_memory` does.
 c10::DimVector order_of_format(at::IntArrayRef sizes, at::MemoryFormat format) {
   const bool planar = format == at::MemoryFormat::Contiguous;
   c10::DimVector order;
@@ -130,12 +124,37 @@ void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs) {
   const auto is_dense = [](const Tensor& input) {
     return !input.defined() || input.is_contiguous();
   };
-  const bool in_packs = sweep.dtype != DType::float64 &&
-                        x.numel() * x.element_size() % kPackBytes == 0 &&
-                        std::all_of(inputs.begin(), inputs.end(), is_dense);
+  const bool in_packs =
+      sweep.dtype != DType::float64 &&
+      (x.numel() * x.element_size() % kPackBytes == 0 || sweep.channels >= kManyChannels) &&
+      std::all_of(inputs.begin(), inputs.end(), is_dense);
   if (x.is_cuda() && !in_packs && x.numel() > kSmallSweep &&
       std::min(x.size(2), x.size(3)) >= kLeastSide)
     sweep = {sweep.dtype, sweep.channels, x.size(2), 1, x.size(3)};
+}
+
+std::optional<Sweep> take_odd_channels(Sweep& sweep) {
+  if (sweep.groups * sweep.rows > 1 || sweep.columns() <= 4 * kSmallSweep ||
+      sweep.channels < kManyChannels || !sweep.has_dense_columns() ||
+      !sweep.parameter_spacing.is_dense())
+    return {};
+  const int64_t pack = kPackBytes / size_of(sweep.dtype);
+  const int64_t odd = sweep.channels % (pack / std::gcd(sweep.inner, pack));
+  if (odd == 0) return {};
+  sweep.channels -= odd;
+  Sweep rest = sweep;
+  rest.channels = odd;
+  const auto skip = [](auto& operand, DType dtype, int64_t count) {
+    if (operand.data != nullptr) operand.data = advance(operand.data, dtype, count);
+  };
+  for (int n = 0; n < Sweep::kMost; ++n) {
+    skip(rest.inputs[n], sweep.dtype, sweep.columns());
+    skip(rest.outputs[n], sweep.dtype, sweep.columns());
+    skip(rest.parameters[n], rest.parameters[n].dtype, sweep.channels);
+    skip(rest.sums[n], rest.sums[n].dtype, sweep.channels);
+    sweep.inputs[n].pitch = sweep.outputs[n].pitch = sweep.columns();
+  }
+  return rest;
 }
 
 std::optional<Placement> placement_of(const Tensor& tensor, at::MemoryFormat format,
@@ -150,9 +169,13 @@ std::optional<Placement> placement_of(const Tensor& tensor, at::MemoryFormat for
 void place_input(Sweep& sweep, size_t n, const Tensor& tensor, at::MemoryFormat format,
                  Inputs& held) {
   if (!tensor.defined()) return;
-  // In a single row, each of a GPU's threads would have one element to work on.
-  const bool starved = tensor.is_cuda() && sweep.rows == 1 && tensor.numel() > kSmallSweep;
-  const auto placement = starved ? std::nullopt : placement_of(tensor, format, sweep.columns());
+  auto placement = placement_of(tensor, format, sweep.columns());
+  // Each of a GPU's threads would have too few bytes to work on.
+  constexpr int64_t kFewBytes = 8;
+  if (placement && !placement->spacing.is_dense() && tensor.is_cuda() &&
+      tensor.numel() > kSmallSweep * sweep.rows * sweep.rows &&
+      sweep.rows * tensor.element_size() <= kFewBytes)
+    placement.reset();
   place(sweep, n, placement ? held.as_is(tensor) : held.dense(tensor, format),
         placement.value_or(Placement{sweep.columns(), {}}));
 }

@@ -23,6 +23,10 @@ Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channe
 // well only in packs. Where the inputs allow none, each plane becomes a group with its own rows.
 void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs);
 
+// If a GPU's sweep is one long row that fills no whole packs, this takes its last few channels off,
+// so that it does, and returns their sweep.
+std::optional<Sweep> take_odd_channels(Sweep& sweep);
+
 // How a sweep reads a tensor where it lies.
 struct Placement {
   int64_t pitch;

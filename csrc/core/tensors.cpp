@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "core/strided_copy.h"
 #include "core/transpose.h"
 
 namespace torchops {
@@ -16,7 +17,53 @@ bool is_permuted(const Tensor& tensor) {
          tensor.is_non_overlapping_and_dense();
 }
 
+#ifdef TORCHOPS_WITH_CUDA
+std::optional<StridedCopy> strided_copy(const Tensor& target, const Tensor& source) {
+  constexpr int64_t kMostSpan = 1 << 30;
+  if (!source.is_cuda() || source.element_size() == 1 || source.numel() < 2 ||
+      source.numel() >= kMostSpan)
+    return {};
+  StridedCopy copy{static_cast<int>(source.element_size()), static_cast<int>(source.numel())};
+  int64_t span = 0;
+  int64_t continuing = -1;  // the stride that would extend the last dimension
+  for (const int64_t dim : order_in_memory(target)) {
+    const int64_t size = source.size(dim);
+    const int64_t stride = source.stride(dim);
+    span += (size - 1) * stride;
+    if (span >= kMostSpan || (stride != continuing && copy.dims == StridedCopy::kMostDims))
+      return {};
+    if (stride != continuing) {
+      copy.sizes[copy.dims] = 1;
+      copy.strides[copy.dims++] = static_cast<int>(stride);
+    }
+    copy.sizes[copy.dims - 1] *= static_cast<int>(size);
+    continuing = size * stride;
+  }
+  copy.source = source.const_data_ptr();
+  copy.target = target_of(target);
+  return copy;
+}
+#endif
+
 }  // namespace
+
+c10::DimVector order_in_memory(const Tensor& tensor) {
+  const at::IntArrayRef strides = tensor.strides();
+  c10::DimVector order;
+  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
+    if (tensor.size(dim) > 1) order.push_back(dim);
+  }
+  std::sort(order.begin(), order.end(),
+            [&](int64_t a, int64_t b) { return strides[a] < strides[b]; });
+  return order;
+}
+
+void copy_into(const Tensor& target, const Tensor& source) {
+#ifdef TORCHOPS_WITH_CUDA
+  if (const auto copy = strided_copy(target, source)) return run(current_gpu(), *copy);
+#endif
+  target.copy_(source);
+}
 
 bool has_large_turned_planes(const Tensor& tensor) {
   constexpr int64_t kLeastSide = 8, kLeastArea = 1024;
@@ -39,14 +86,16 @@ void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, in
 
 Tensor dense_in(const Tensor& tensor, at::MemoryFormat format) {
   if (tensor.is_contiguous(format)) return tensor;
+  Tensor result = empty(tensor.sym_sizes(), tensor.options(), format);
   if (format == at::MemoryFormat::Contiguous && has_large_turned_planes(tensor)) {
-    Tensor result = empty(tensor.sym_sizes(), tensor.options());
     transpose_into(result, tensor, tensor.size(-1), tensor.size(-2));
     return result;
   }
   const at::MemoryFormat own = tensor.suggest_memory_format();
-  if (!tensor.is_floating_point() || !tensor.is_contiguous(own)) return tensor.contiguous(format);
-  Tensor result = empty(tensor.sym_sizes(), tensor.options(), format);
+  if (!tensor.is_floating_point() || !tensor.is_contiguous(own)) {
+    copy_into(result, tensor);
+    return result;
+  }
   const int64_t channels = tensor.size(1);
   const int64_t area = c10::multiply_integers(tensor.sizes().slice(2));
   const bool planar = own == at::MemoryFormat::Contiguous;
@@ -70,8 +119,10 @@ Tensor empty_turned(c10::SymIntArrayRef sizes, const at::TensorOptions& options)
 Tensor in_order_of(const Tensor& model, const Tensor& tensor) {
   if (!tensor.defined() || tensor.strides() == model.strides()) return tensor;
   if (has_turned_planes(model)) return dense_in(tensor.mT(), at::MemoryFormat::Contiguous).mT();
-  return is_permuted(model) ? empty_in_order_of(model).copy_(tensor)
-                            : dense_in(tensor, model.suggest_memory_format());
+  if (!is_permuted(model)) return dense_in(tensor, model.suggest_memory_format());
+  Tensor result = empty_in_order_of(model);
+  copy_into(result, tensor);
+  return result;
 }
 
 }  // namespace torchops

@@ -29,6 +29,13 @@ bool has_turned_planes(const Tensor& tensor);
 // The same, for planes that fill enough of a transposition's tiles.
 bool has_large_turned_planes(const Tensor& tensor);
 
+// The dimensions of more than one element, from the fastest in memory to the slowest.
+c10::DimVector order_in_memory(const Tensor& tensor);
+
+// `target.copy_(source)` for a kernel. The target is new, or a view of all of a new tensor, and has
+// the source's shape and type.
+void copy_into(const Tensor& target, const Tensor& source);
+
 // `tensor.contiguous(format)`, for a kernel. Dense tensors in another order are transposed faster.
 Tensor dense_in(const Tensor& tensor, at::MemoryFormat format);
 

@@ -1,6 +1,7 @@
 // The layers that only move values: upsample, reorg and reorg3d.
 #include "darknet/blocks.h"
 
+#include "core/sweep.h"
 #include "core/tensors.h"
 
 namespace torchops {
@@ -36,6 +37,13 @@ c10::SymDimVector mapped_sizes(const Tensor& x, int64_t stride, bool copies) {
   return {sizes[0], sizes[1] * places, sizes[2] / stride, sizes[3] / stride};
 }
 
+// A GPU's copy reads across transposed planes sooner if L2 keeps them, or their elements are wide.
+bool suits_transposing(const Tensor& x) {
+  constexpr int64_t kMostCached = 1 << 23;
+  return has_large_turned_planes(x) &&
+         (x.is_cpu() || (x.element_size() < 8 && x.numel() > kMostCached));
+}
+
 template <bool ToFine>
 Tensor map_blocks(const Tensor& x, int64_t stride, bool copies, double scale) {
   const c10::SymDimVector sizes = mapped_sizes<ToFine>(x, stride, copies);
@@ -49,13 +57,17 @@ Tensor map_blocks(const Tensor& x, int64_t stride, bool copies, double scale) {
   const int64_t channels = fine.size(1);
   const int64_t height = fine.size(2) / stride;
   const int64_t width = fine.size(3) / stride;
-  // Making x dense would take as long as the whole permutation.
-  if (copies && scale == 1 && !x.is_contiguous(format)) {
+  // Making x dense would take as long as the whole permutation, unless tiles transpose it. A GPU's
+  // copy also writes whole packs where the channels fill none.
+  const bool odd_channels = x.is_cuda() && !planar && x.numel() > kSmallSweep &&
+                            channels * x.element_size() % kPackBytes != 0;
+  const bool has_gaps = !x.is_contiguous(format) && !suits_transposing(x);
+  if (copies && scale == 1 && (has_gaps || odd_channels)) {
     const Tensor blocks = fine.unflatten(3, {width, stride})
                               .unflatten(2, {height, stride})
                               .permute({0, 3, 5, 1, 2, 4});
     const Tensor places = (ToFine ? x : y).unflatten(1, {stride, stride, channels});
-    ToFine ? blocks.copy_(places) : places.copy_(blocks);
+    ToFine ? copy_into(blocks, places) : copy_into(places, blocks);
     return y;
   }
   const int64_t period = !copies ? 0 : planar ? channels * height * width : channels;

@@ -5,6 +5,8 @@ namespace torchops {
 namespace {
 
 constexpr int64_t kLeastToTransposeTwice = 1 << 22;
+// Of fewer small planes, the cache keeps all that such a copy reads at once.
+constexpr int64_t kManyChannels = 4096;
 
 c10::SymDimVector unflattened_sizes(const Tensor& x, const std::vector<SymInt>& shape) {
   constexpr Checks check("unflatten");
@@ -61,11 +63,11 @@ Tensor unflatten_backward(const Tensor& grad_y) {
 
 Tensor flatten(const Tensor& x) {
   static const Call fused("_flatten");
-  // Two transpositions of whole tiles are quicker than one copy that reads an element at a time.
+  // Two passes over whole sectors are quicker than one copy that reads an element at a time.
   const bool transposes =
       x.is_contiguous() ||
       (x.is_cuda() && x.dim() == 4 && x.sym_numel().maybe_as_int() > kLeastToTransposeTwice &&
-       has_large_turned_planes(x));
+       has_turned_planes(x) && (has_large_turned_planes(x) || x.sym_size(1) >= kManyChannels));
   return transposes ? fused(x)[0] : flatten_reference(x);
 }
 

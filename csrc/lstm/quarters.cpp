@@ -32,24 +32,10 @@ const Tensor& check_quarters(const Tensors& quarters) {
   return quarters[first];
 }
 
-// The sweep's own CPU kernel would convert 16-bit values twice.
-void copy_rows(const Sweep& sweep) {
-  const int64_t width = sweep.inner;
-  parallel_ranges(sweep.rows, 2 * width, [&](int64_t begin, int64_t end) {
-    for (int64_t i = 4 * begin; i < 4 * end; ++i) {
-      const auto& [source, source_pitch] = sweep.inputs[i % 4];
-      const auto& [target, target_pitch] = sweep.outputs[i % 4];
-      if (target == nullptr) continue;
-      void* row = advance(target, sweep.dtype, i / 4 * target_pitch);
-      const size_t bytes = width * size_of(sweep.dtype);
-      source == nullptr ? memset(row, 0, bytes)
-                        : memcpy(row, advance(source, sweep.dtype, i / 4 * source_pitch), bytes);
-    }
-  });
-}
+// Of large tensors on a CPU, ATen's copies already run at the speed of memory.
+bool suits_aten(const Tensor& whole) { return whole.is_cpu() && whole.numel() > kGrain; }
 
 void move(const Tensor& whole, const Sweep& sweep) {
-  if (whole.is_cpu() && sweep.has_dense_columns()) return copy_rows(sweep);
   run_on_device_of(whole, MapSweep<MoveQuarters>{{}, sweep});
 }
 
@@ -61,6 +47,18 @@ void split_into(const Tensors& quarters, const Tensor& whole) {
   Sweep sweep = sweep_over_quarter(whole);
   Inputs held;
   const auto found = placement_of(whole, at::MemoryFormat::Contiguous, whole.size(-1));
+  // The quarters of one transposed matrix are dense matrices themselves.
+  const bool turned =
+      (!found || whole.is_cpu()) && has_large_turned_planes(whole) && sweep.rows == whole.size(-2);
+  if (turned || (suits_aten(whole) && whole.stride(-1) == 1)) {
+    for (int n = 0; n < 4; ++n) {
+      if (!quarters[n].defined()) continue;
+      const Tensor part = whole.narrow(-1, n * sweep.inner, sweep.inner);
+      turned ? transpose_into(quarters[n], part, sweep.inner, sweep.rows)
+             : copy_into(quarters[n], part);
+    }
+    return;
+  }
   const Placement placement = found.value_or(Placement{whole.size(-1), {}});
   const void* source = found ? held.as_is(whole) : held.dense(whole);
   for (int n = 0; n < 4; ++n) {
@@ -73,15 +71,16 @@ void split_into(const Tensors& quarters, const Tensor& whole) {
   move(whole, sweep);
 }
 
-void concat_into(const Tensor& whole, const Tensors& quarters) {
+void concat_into(Tensor& whole, const Tensors& quarters) {
+  const auto is_dense = [](const Tensor& quarter) {
+    return quarter.defined() && quarter.is_contiguous();
+  };
+  if (suits_aten(whole) && std::all_of(quarters.begin(), quarters.end(), is_dense))
+    return static_cast<void>(at::cat_out(whole, at::TensorList(quarters), -1));
   Sweep sweep = sweep_over_quarter(whole);
   Inputs held;
   for (int n = 0; n < 4; ++n) {
-    if (whole.is_cpu()) {
-      sweep.inputs[n] = {held.dense(quarters[n]), sweep.inner};
-    } else {
-      place_input(sweep, n, quarters[n], at::MemoryFormat::Contiguous, held);
-    }
+    place_input(sweep, n, quarters[n], at::MemoryFormat::Contiguous, held);
     sweep.outputs[n] = {advance(target_of(whole), sweep.dtype, n * sweep.inner), whole.size(-1)};
   }
   move(whole, sweep);
