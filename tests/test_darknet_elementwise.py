@@ -94,6 +94,23 @@ def test_cross_entropy_ignores_the_prediction_where_the_truth_is_zero(device):
     assert_all_finite(check("cross_entropy_error", arguments, order=3))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("alpha", "kept"),
+    [
+        (0.5, [0, 0, 0, 1, 1, 1, 1, 1]),
+        (-0.0, [1] * 8),
+        (torch.nan, [1] * 8),
+        (-torch.inf, [0, 0, 0, 0, 0, 1, 1, 1]),
+    ],
+)
+def test_the_gradient_of_suppress_at_its_edges(device, dtype, alpha, kept):
+    values = [0, -0.0, -0.25, 0.5, -0.5, torch.inf, torch.nan, -torch.nan]
+    x = torch.tensor(values * 5, dtype=dtype, device=device, requires_grad=True)
+    (slope,) = torch.autograd.grad(torchops.suppress(x, alpha), x, torch.full_like(x, torch.inf))
+    assert slope.tolist() == [torch.inf if each else 0 for each in kept * 5]
+
+
 def test_suppress_of_values_whose_squares_leave_float32(device):
     x = torch.tensor([1e-30, 3e-30, 1e30, 3e30], device=device)
     assert_identical(torchops.suppress(x, 2e-30), x * x.new_tensor([0, 1, 1, 1]))

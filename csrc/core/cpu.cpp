@@ -1,77 +1,21 @@
 #include "core/cpu.h"
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "core/lanes.h"
 
 namespace torchops {
 namespace {
 
 template <class From, class To>
-void convert_each(const From* source, To* target, int64_t count) {
-  vectorized([=](auto /*bytes*/) {
-    TORCHOPS_SIMD
-    for (int64_t i = 0; i < count; ++i) put(target[i], widen(source[i]));
-  });
-}
-
-// Every processor with AVX2 converts float16 in hardware. These return how many elements they did.
-#ifdef __x86_64__
-__attribute__((target("avx,f16c"))) int64_t convert_f16c(const Half* source, float* target,
-                                                         int64_t count) {
-  for (int64_t i = 0; i + 8 <= count; i += 8) {
-    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i));
-    _mm256_storeu_ps(target + i, _mm256_cvtph_ps(halves));
-  }
-  return count / 8 * 8;
-}
-
-__attribute__((target("avx,f16c"))) int64_t convert_f16c(const float* source, Half* target,
-                                                         int64_t count) {
-  for (int64_t i = 0; i + 8 <= count; i += 8) {
-    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(source + i), _MM_FROUND_TO_NEAREST_INT);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(target + i), halves);
-  }
-  return count / 8 * 8;
-}
-
-__attribute__((target("avx512f"))) int64_t convert_avx512(const Half* source, float* target,
-                                                          int64_t count) {
-  for (int64_t i = 0; i + 16 <= count; i += 16) {
-    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + i));
-    _mm512_storeu_ps(target + i, _mm512_maskz_cvtph_ps(0xffff, halves));
-  }
-  return count / 16 * 16;
-}
-
-__attribute__((target("avx512f"))) int64_t convert_avx512(const float* source, Half* target,
-                                                          int64_t count) {
-  for (int64_t i = 0; i + 16 <= count; i += 16) {
-    const __m256i halves =
-        _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(source + i), _MM_FROUND_TO_NEAREST_INT);
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(target + i), halves);
-  }
-  return count / 16 * 16;
-}
-#endif
-
-template <class From, class To>
 void convert_run(const From* source, To* target, int64_t count) {
   if constexpr (std::is_same_v<From, To>) {
     memcpy(target, source, count * sizeof(To));
-    return;
+  } else {
+    vectorized([=](auto bytes) {
+      each_overlapping_piece(count, [=](auto size, int64_t first) __attribute__((always_inline)) {
+        convert_lanes<decltype(size)::value>(bytes, source + first, target + first);
+      });
+    });
   }
-  int64_t done = 0;
-#ifdef __x86_64__
-  if constexpr (std::is_same_v<void(From, To), void(Half, float)> ||
-                std::is_same_v<void(From, To), void(float, Half)>) {
-    const InstructionSet set = instruction_set();
-    if (set == InstructionSet::avx512) done = convert_avx512(source, target, count);
-    if (set != InstructionSet::baseline)
-      done += convert_f16c(source + done, target + done, count - done);
-  }
-#endif
-  convert_each(source + done, target + done, count - done);
 }
 
 template <class From, class To>

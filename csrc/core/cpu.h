@@ -30,12 +30,12 @@ __attribute__((flatten, noinline)) void run_baseline(const Body& body) {
 
 #ifdef __x86_64__
 template <class Body>
-__attribute__((flatten, target("avx2,fma"))) void run_avx2(const Body& body) {
+__attribute__((flatten, target("avx2,fma,f16c"))) void run_avx2(const Body& body) {
   body(Int<32>{});
 }
 
 template <class Body>
-__attribute__((flatten, target("avx512f,avx512dq,avx512bw,avx512vl,fma"))) void run_avx512(
+__attribute__((flatten, target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c"))) void run_avx512(
     const Body& body) {
   body(Int<64>{});
 }
@@ -76,7 +76,10 @@ TORCHOPS_INLINE void each_overlapping_piece(int64_t count, const Body& body) {
     for (int64_t start = 0; start < count; start += size)
       body(size, lesser<int64_t>(start, count - size));
   };
-  count >= 16 ? cover(Int<16>{}) : count >= 8 ? cover(Int<8>{}) : cover(Int<1>{});
+  count >= 16  ? cover(Int<16>{})
+  : count >= 8 ? cover(Int<8>{})
+  : count >= 4 ? cover(Int<4>{})
+               : cover(Int<1>{});
 }
 
 // Adds body(i, terms)'s N terms to `sums`, for i in [0, count). A fixed number of running sums per

@@ -55,10 +55,15 @@ TORCHOPS_INLINE R reduced_expm1(R x, R& scale) {
   const R r = (x - n * B::ln2_high) - n * B::ln2_low;
   R series = 0;
   if constexpr (B::wide) {
-    series = R{1} / 6227020800;
-    R coefficient = series;
+    // The even and the odd powers are two chains, which run side by side.
+    R odd = R{1} / 6227020800;
+    R coefficient = series = odd * 13;
     TORCHOPS_UNROLL
-    for (int k = 13; k > 2; --k) series = series * r + (coefficient *= k);
+    for (int k = 12; k > 2; k -= 2) {
+      odd = odd * (r * r) + (coefficient *= k);
+      series = series * (r * r) + (coefficient *= k - 1);
+    }
+    series += odd * r;
   } else {
     // Fitted for the least relative error, which is 1.4e-8.
     series = (((1.38825216e-3F * r + 8.36652067e-3F) * r + 4.16671999e-2F) * r + 0.166665436F) * r +

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/lanes.h"
 #include "core/sweep_task.h"
 
 namespace torchops {
@@ -46,60 +47,83 @@ void prepare_parameters(const Map& shared_map, SweepTask<R>& task, int64_t count
   }
 }
 
-// Calls visit(map, i, inputs, parameters) for each element of a run.
-template <class T, class R, class Map, class Visit>
-TORCHOPS_INLINE void each_element(const Map& shared_map, const SweepTask<R>& task, int64_t count,
-                                  const Visit& shared_visit) {
+// Calls visit(map, i, inputs, parameters, outputs) for each element of a run, and stores the first
+// `Stored` outputs.
+template <class T, int Stored, int Bytes, class R, class Map, class Visit>
+TORCHOPS_INLINE void each_element(Int<Bytes> bytes, const Map& shared_map, const SweepTask<R>& task,
+                                  int64_t count, const Visit& shared_visit) {
   const Map map = shared_map;
   const Visit visit = shared_visit;
   Columns<const T*, Map::inputs> inputs(task.inputs);
+  const Columns<T*, Stored> outputs(task.outputs);
   const Columns<const R*, Map::parameters> parameters(task.parameters);
   const int64_t length = task.piece_length;
+  const int64_t covered = task.covered_length;
   for (int64_t start = 0, piece = 0; start < count; start += length, ++piece) {
     const int64_t shift = Map::parameters > 0 ? task.parameter_starts[piece] - start : 0;
-    const int64_t end = lesser(start + length, count);
-    TORCHOPS_SIMD
-    for (int64_t i = start; i < end; ++i) {
-      R x[Map::inputs];
-      R p[slots(Map::parameters)];
-      inputs.read(i, x);
-      parameters.read(i + shift, p);
-      visit(map, i, x, p);
+    const int64_t end = lesser(start + covered, count);
+    // Maps element i, which is `at` in the given columns.
+    const auto element = [&](int64_t i, const auto& from, const auto& to, int64_t at)
+                             __attribute__((always_inline)) {
+                               R x[Map::inputs];
+                               R p[slots(Map::parameters)];
+                               R y[slots(Map::outputs)] = {};
+                               TORCHOPS_UNROLL
+                               for (int n = 0; n < Map::inputs; ++n) x[n] = widen(from[n][at]);
+                               parameters.read(i + shift, p);
+                               visit(map, i, x, p, y);
+                               TORCHOPS_UNROLL
+                               for (int n = 0; n < Stored; ++n) put(to[n][at], y[n]);
+                             };
+    if constexpr (!std::is_same_v<T, Half>) {
+      TORCHOPS_SIMD
+      for (int64_t i = start; i < end; ++i) element(i, inputs.at, outputs.at, i);
+    } else if constexpr (Bytes > 16) {
+      constexpr int kLanes = Bytes / sizeof(R);
+      for (int64_t i = start; i < end; i += kLanes) {
+        R from[Map::inputs][kLanes];
+        R results[slots(Stored)][kLanes];
+        R(*const to)[kLanes] = results;
+        TORCHOPS_UNROLL
+        for (int n = 0; n < Map::inputs; ++n)
+          convert_lanes<kLanes>(bytes, inputs.at[n] + i, from[n]);
+        TORCHOPS_SIMD
+        for (int lane = 0; lane < kLanes; ++lane) element(i + lane, from, to, lane);
+        TORCHOPS_UNROLL
+        for (int n = 0; n < Stored; ++n) convert_lanes<kLanes>(bytes, to[n], outputs.at[n] + i);
+      }
     }
     TORCHOPS_UNROLL
     for (int n = 0; n < Map::inputs; ++n)
-      inputs.at[n] += Map::parameters > 0 || end == count ? 0 : task.gaps[n];
+      inputs.at[n] += Map::parameters > 0 || start + length >= count ? 0 : task.gaps[n];
   }
 }
 
 // Maps a run, with the activation that activated(map, i, inputs, parameters) gives.
-template <class T, bool Writes = true, class R, class Map, class Activate>
-TORCHOPS_INLINE void map_run(const Map& shared_map, const SweepTask<R>& task, int64_t count,
-                             const Activate& activated) {
-  each_element<T>(
-      shared_map, task, count,
-      [activated, outputs = Columns<T*, Map::outputs>(task.outputs),
-       sums = Columns<R*, Map::sums>(task.sums)](const Map& map, int64_t i, const R* x, const R* p)
-          __attribute__((always_inline)) {
-            R y[slots(Map::outputs)] = {};
-            R terms[slots(Map::sums)];
-            map(x, p, activated(map, i, x, p), y, terms);
-            TORCHOPS_UNROLL
-            for (int n = 0; n < Writes * Map::outputs; ++n) put(outputs.at[n][i], y[n]);
-            TORCHOPS_UNROLL
-            for (int n = 0; n < Map::sums; ++n) sums.at[n][i] += terms[n];
-          });
+template <class T, bool Writes = true, int Bytes, class R, class Map, class Activate>
+TORCHOPS_INLINE void map_run(Int<Bytes> bytes, const Map& shared_map, const SweepTask<R>& task,
+                             int64_t count, const Activate& activated) {
+  each_element<T, Writes * Map::outputs>(
+      bytes, shared_map, task, count,
+      [activated, sums = Columns<R*, Map::sums>(task.sums)](
+          const Map& map, int64_t i, const R* x, const R* p, R* y) __attribute__((always_inline)) {
+        R terms[slots(Map::sums)];
+        map(x, p, activated(map, i, x, p), y, terms);
+        TORCHOPS_UNROLL
+        for (int n = 0; n < Map::sums; ++n) sums.at[n][i] += terms[n];
+      });
 }
 
 // Returns false, having done nothing, if no loop was compiled with this activation in it. A curve
-// gains only in wide vectors of float32: with conversions around it, the chain of dependent
+// gains only in wide vectors of reals: with conversions around it, the chain of dependent
 // instructions is too long for the processor to overlap.
 template <class T, class R, class Map>
 bool try_inlined(const Map& map, const std::optional<Rectifier<R>>& rectifier,
                  const SweepTask<R>& task, int64_t count) {
-  const auto map_with = [&](const auto& function, auto writes) __attribute__((always_inline)) {
+  const auto map_with = [&](auto bytes, const auto& function,
+                            auto writes) __attribute__((always_inline)) {
     map_run<T, decltype(writes)::value>(
-        map, task, count,
+        bytes, map, task, count,
         [function](const Map& own, int64_t /*i*/, const R* x, const R* p)
             __attribute__((always_inline)) { return function(own.argument(x, p)); });
   };
@@ -107,20 +131,21 @@ bool try_inlined(const Map& map, const std::optional<Rectifier<R>>& rectifier,
     // Beside so little arithmetic, it pays to leave out results that nobody wants.
     constexpr bool kMaySumOnly = Map::sums > 0 && Map::outputs > 0;
     if (kMaySumOnly && !task.writes()) {
-      vectorized([&](auto /*bytes*/) { map_with(*rectifier, std::bool_constant<!kMaySumOnly>{}); });
+      vectorized(
+          [&](auto bytes) { map_with(bytes, *rectifier, std::bool_constant<!kMaySumOnly>{}); });
     } else {
-      vectorized([&](auto /*bytes*/) { map_with(*rectifier, std::true_type{}); });
+      vectorized([&](auto bytes) { map_with(bytes, *rectifier, std::true_type{}); });
     }
     return true;
   }
-  if constexpr (Map::order < 2 && std::is_same_v<T, float>) {
+  if constexpr (Map::order < 2 && std::is_same_v<T, R>) {
     const auto inline_curve = [&](const auto& curve) {
       vectorized([&](auto bytes) {
         if constexpr (decltype(bytes)::value > 16) {
-          const auto function = [curve](float x) __attribute__((always_inline)) {
-            return Activated<float>::of<Map::order>(curve, x);
+          const auto function = [curve](R x) __attribute__((always_inline)) {
+            return Activated<R>::template of<Map::order>(curve, x);
           };
-          map_with(function, std::true_type{});
+          map_with(bytes, function, std::true_type{});
         }
       });
     };
@@ -134,15 +159,15 @@ bool try_inlined(const Map& map, const std::optional<Rectifier<R>>& rectifier,
 template <class T, class R, class Map>
 void sweep_in_stages(const Map& shared_map, SweepTask<R>& task, int64_t count) {
   const Columns<R*, Map::order + 1> derivatives(task.derivatives);
-  vectorized([&](auto /*bytes*/) {
-    each_element<T>(shared_map, task, count,
-                    [derivatives](const Map& map, int64_t i, const R* x, const R* p) {
-                      derivatives.at[0][i] = map.argument(x, p);
-                    });
+  vectorized([&](auto bytes) {
+    each_element<T, 0>(bytes, shared_map, task, count,
+                       [derivatives](const Map& map, int64_t i, const R* x, const R* p, R* /*y*/) {
+                         derivatives.at[0][i] = map.argument(x, p);
+                       });
   });
   task.activate(shared_map.activation, Map::order, count);
-  vectorized([&](auto /*bytes*/) {
-    map_run<T>(shared_map, task, count,
+  vectorized([&](auto bytes) {
+    map_run<T>(bytes, shared_map, task, count,
                [derivatives](const Map& /*map*/, int64_t i, const R* /*x*/, const R* /*p*/) {
                  Activated<R> activated{};
                  derivatives.read(i, activated.derivatives);
@@ -155,8 +180,9 @@ template <class T, class R, class Map>
 void sweep_run(const Map& map, const std::optional<Rectifier<R>>& rectifier, SweepTask<R>& task,
                int64_t count) {
   if constexpr (Map::order == kNoActivation) {
-    vectorized([&](auto /*bytes*/) {
-      map_run<T>(map, task, count, [](const auto&... /*element*/) { return Activated<R>{}; });
+    vectorized([&](auto bytes) {
+      map_run<T>(bytes, map, task, count,
+                 [](const auto&... /*element*/) { return Activated<R>{}; });
     });
   } else {
     if (!try_inlined<T>(map, rectifier, task, count)) sweep_in_stages<T>(map, task, count);
@@ -199,32 +225,36 @@ void finish_sums(const MapSweep<Map>& job, const PartialSums& layout, const R* p
 template <class Map>
 void run(Cpu /*device*/, const MapSweep<Map>& job) {
   const Sweep& sweep = job.sweep;
-  constexpr int kOperands = Map::inputs + Map::parameters + Map::outputs + Map::sums;
-  const CpuTiling tiling = CpuTiling::of(sweep, kOperands, Map::parameters > 0);
-  const PartialSums& layout = tiling.partials;
+  static constexpr SweepOperands kCounts{Map::inputs, Map::parameters, Map::outputs, Map::sums};
   with_real(sweep.dtype, [&](auto real) {
     using R = decltype(real);
     std::optional<detail::Rectifier<R>> rectifier;
     if constexpr (Map::order != kNoActivation)
       rectifier = detail::Rectifier<R>::of(job.map.activation);
+    const CpuTiling tiling =
+        CpuTiling::of(sweep, kCounts, Map::order != kNoActivation && !rectifier);
+    const PartialSums& layout = tiling.partials;
     const std::unique_ptr<R[]> partials(job.summing ? new R[layout.size(sweep) * Map::sums]
                                                     : nullptr);
-    const int64_t cost = tiling.task_rows * layout.tile_columns * (1 + kOperands / 4);
-    parallel_ranges(
-        sweep.groups * layout.splits * layout.tiles, cost, [&](int64_t begin, int64_t end) {
-          SweepTask<R> task(sweep, tiling, {Map::inputs, Map::parameters, Map::outputs, Map::sums});
-          const typename SweepTask<R>::Loop prepare = [&](int64_t count) {
-            detail::prepare_parameters(job.map, task, count);
-          };
-          const typename SweepTask<R>::Loop loop = [&](int64_t count) {
-            if constexpr (std::is_same_v<R, float>) {
-              if (tiling.in_place && sweep.dtype == DType::bfloat16)
-                return detail::sweep_run<BFloat16>(job.map, rectifier, task, count);
-            }
-            detail::sweep_run<R>(job.map, rectifier, task, count);
-          };
-          for (int64_t i = begin; i < end; ++i) task.run(i, partials.get(), prepare, loop);
-        });
+    const int64_t cost = tiling.task_rows * layout.tile_columns * (1 + kCounts.total() / 4);
+    parallel_ranges(sweep.groups * layout.splits * layout.tiles, cost,
+                    [&](int64_t begin, int64_t end) {
+                      SweepTask<R> task(sweep, tiling, kCounts);
+                      const typename SweepTask<R>::Loop prepare = [&](int64_t count) {
+                        detail::prepare_parameters(job.map, task, count);
+                      };
+                      const typename SweepTask<R>::Loop loop = [&](int64_t count) {
+                        if constexpr (std::is_same_v<R, float>) {
+                          if (task.in_place && sweep.dtype == DType::bfloat16)
+                            return detail::sweep_run<BFloat16>(job.map, rectifier, task, count);
+                          if (task.in_place && sweep.dtype == DType::float16)
+                            return detail::sweep_run<Half>(job.map, rectifier, task, count);
+                        }
+                        detail::sweep_run<R>(job.map, rectifier, task, count);
+                      };
+                      for (int64_t i = begin; i < end; ++i)
+                        task.run(i, partials.get(), prepare, loop);
+                    });
     if constexpr (Map::sums > 0) {
       if (!job.summing) return;
       sweep.inner == 1 ? detail::finish_sums<64>(job, layout, partials.get())

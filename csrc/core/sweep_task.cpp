@@ -1,11 +1,17 @@
 #include "core/sweep_task.h"
 
+#include <numeric>
+
+#include "core/lanes.h"
+
 namespace torchops {
 namespace {
 
 constexpr int64_t kLongestRun = 2048;
 constexpr int64_t kWidestGathered = 128;  // wider rows that lie apart are not copied together
-constexpr int64_t kMostRuns = 256;        // of a task, which bounds the rounding error of its sums
+constexpr int64_t kNarrowestRow = 3;      // that is mapped where it lies
+constexpr int kShortVectorBytes = 32;  // a loop maps what fills none of these one element at a time
+constexpr int64_t kMostRuns = 256;     // of a task, which bounds the rounding error of its sums
 
 constexpr int kRepeated = 16;  // elements that `repeat_each` may write past its end
 
@@ -38,63 +44,85 @@ void gather(const void* data, DType dtype, const Spacing& spacing, int64_t first
   }
 }
 
+// A run of every operand fits the first-level cache.
+int64_t cached_run(const SweepOperands& counts) {
+  return kLongestRun / (counts.total() > 8 ? 4 : counts.total() > 4 ? 2 : 1);
+}
+
+// Memory idles at the end of each run, so those that keep nothing in the cache are long. An absent
+// operand is kept there.
+int64_t streamed_run(const Sweep& sweep, const SweepOperands& counts) {
+  constexpr int64_t kLongest = 1 << 17, kLongestWithAbsent = 1 << 13, kRunsOfThread = 4;
+  const auto is_absent = [](const auto& operand) { return operand.data == nullptr; };
+  const bool absent = std::any_of(sweep.inputs, sweep.inputs + counts.inputs, is_absent) ||
+                      std::any_of(sweep.outputs, sweep.outputs + counts.outputs, is_absent);
+  return std::clamp(ceil_div(sweep.rows * sweep.columns(), kRunsOfThread * thread_count()),
+                    cached_run(counts), absent ? kLongestWithAbsent : kLongest);
+}
+
 }  // namespace
 
-CpuTiling CpuTiling::of(const Sweep& sweep, int operands, bool has_parameters) {
+CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool staged) {
   constexpr int64_t kTasks = 32;
-  constexpr int64_t kCachedHalves = 1 << 22;
   const int64_t columns = sweep.columns();
-  // float16 is converted an operand at a time, and only short turns keep them all streaming.
-  const bool streams = sweep.dtype == DType::float16 && !has_parameters &&
-                       sweep.rows * columns * operands > kCachedHalves;
-  // A run of every operand fits the first-level cache.
-  const int64_t run = kLongestRun / (operands > 8 || streams ? 4 : operands > 4 ? 2 : 1);
-  const int64_t tile =
-      columns <= run ? columns : round_up(ceil_div(columns, ceil_div(columns, run)), 16);
   const auto whole = [&](const auto& operand) {
     return operand.data == nullptr || operand.pitch == columns;
   };
   const bool dense_outputs = std::all_of(sweep.outputs, std::end(sweep.outputs), whole);
   const bool dense = dense_outputs && std::all_of(sweep.inputs, std::end(sweep.inputs), whole);
-  const bool readable = sweep.dtype != DType::float16 && sweep.has_dense_columns();
-  // A row's last elements that fill no half vector are mapped one at a time.
-  const int64_t bytes = columns * size_of(sweep.dtype);
-  const bool row_by_row =
-      !dense && dense_outputs && readable && !has_parameters && (bytes % 32 == 0 || bytes >= 256);
-  const int64_t merged = dense || row_by_row || columns <= kWidestGathered
-                             ? std::clamp<int64_t>(run / columns, 1, sweep.rows)
-                             : 1;
+  const bool halves = sweep.dtype == DType::float16;
+  const bool readable =
+      sweep.has_dense_columns() && !(halves && instruction_set() == InstructionSet::baseline);
+  // What is read past a row's end must lie inside the tensor.
+  const auto rises = [&](const auto& input) {
+    return input.data == nullptr || input.pitch >= columns;
+  };
+  const bool row_by_row = !dense && dense_outputs && readable && counts.parameters == 0 &&
+                          columns >= kNarrowestRow &&
+                          (columns * size_of(sweep.dtype) % kShortVectorBytes == 0 ||
+                           std::all_of(sweep.inputs, std::end(sweep.inputs), rises));
+  const bool streams =
+      !staged && counts.parameters == 0 && readable && (sweep.rows == 1 || (row_by_row && !halves));
+  const int64_t run = streams ? streamed_run(sweep, counts) : cached_run(counts);
+  const int64_t tile =
+      columns <= run ? columns : round_up(ceil_div(columns, ceil_div(columns, run)), 16);
+  int64_t merged = dense || row_by_row || columns <= kWidestGathered
+                       ? std::clamp<int64_t>(run / columns, 1, sweep.rows)
+                       : 1;
+  const int64_t fills_vectors = kHalfLanes / std::gcd<int64_t>(columns, kHalfLanes);
+  if (halves && merged > fills_vectors) merged -= merged % fills_vectors;
   const int64_t others = sweep.groups * ceil_div(columns, tile);
   const int64_t runs =
       std::max(ceil_div(sweep.rows / merged, ceil_div(kTasks, others)), kGrain / (merged * tile));
   const int64_t task_rows = std::min(std::min(runs, kMostRuns) * merged, sweep.rows);
   const bool in_place = readable && (dense || row_by_row || merged == 1);
-  return {merged, task_rows, PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)), in_place,
-          row_by_row && merged > 1};
+  return {merged,
+          task_rows,
+          PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)),
+          in_place,
+          row_by_row && merged > 1,
+          streams};
 }
 
 template <class R>
-SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Counts& counts)
+SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const SweepOperands& counts)
     : sweep_(sweep),
       tiling_(tiling),
       counts_(counts),
       length_(tiling.merged_rows * tiling.partials.tile_columns) {
   // The odd pitch keeps the arrays from sharing cache sets.
   const int64_t pitch = round_up(length_, 32) + kRepeated;
-  arrays_.resize(pitch * (counts.parameters + counts.sums + 3));
+  arrays_.resize(pitch * (counts.parameters + counts.sums + (tiling.streams ? 0 : 3)));
   R* next = arrays_.data();
   const auto take = [&](R** arrays, int count) {
     for (int i = 0; i < count; ++i, next += pitch) arrays[i] = next;
   };
   take(parameters, counts.parameters);
   take(sums, counts.sums);
-  take(derivatives, 3);
+  take(derivatives, tiling.streams ? 0 : 3);
   constexpr int64_t kPiece = kLongestRun / kMostPieces;
   const bool shares = counts.parameters > 0 && sweep.inner >= 4 * kPiece && tiling.merged_rows == 1;
-  piece_length = shares ? kPiece : tiling.row_by_row ? sweep.columns() : length_;
-  for (int n = 0; n < counts.inputs && tiling.row_by_row; ++n) {
-    if (sweep.inputs[n].data != nullptr) gaps[n] = sweep.inputs[n].pitch - piece_length;
-  }
+  piece_length = covered_length = shares ? kPiece : length_;
 }
 
 template <class R>
@@ -119,10 +147,25 @@ void SweepTask<R>::run(int64_t task, R* partials, const Loop& prepare, const Loo
 }
 
 template <class R>
+// NOLINTNEXTLINE(misc-no-recursion)
 void SweepTask<R>::run_rows(int64_t row, int64_t rows, int64_t first, int64_t columns,
                             const Loop& loop) {
   const DType dtype = sweep_.dtype;
-  const bool in_place = tiling_.in_place;
+  // The end of a row of float16, which fills no vector, is a run of its own.
+  const int64_t rest = columns % kHalfLanes;
+  if (dtype == DType::float16 && tiling_.in_place && rows == 1 && counts_.parameters == 0 &&
+      rest > 0 && rest < columns) {
+    run_rows(row, 1, first, columns - rest, loop);
+    return run_rows(row, 1, first + columns - rest, rest, loop);
+  }
+  const int64_t unit = tiling_.row_by_row ? columns : rows * columns;
+  in_place = tiling_.in_place && (dtype != DType::float16 || unit % kHalfLanes == 0);
+  if (tiling_.row_by_row && in_place && rows > 1) {
+    piece_length = columns;
+    covered_length = round_up(columns, kShortVectorBytes / size_of(dtype));
+    for (int n = 0; n < counts_.inputs; ++n)
+      gaps[n] = sweep_.inputs[n].data == nullptr ? 0 : sweep_.inputs[n].pitch - columns;
+  }
   for (int n = 0; n < counts_.inputs; ++n) {
     const auto [data, pitch] = sweep_.inputs[n];
     const Spacing& spacing = sweep_.spacings[n];

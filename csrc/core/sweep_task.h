@@ -7,28 +7,30 @@
 
 namespace torchops {
 
-// How a sweep is cut into tasks. It ignores the number of threads, so that sums do too.
+struct SweepOperands {
+  int inputs, parameters, outputs, sums;
+
+  int total() const { return inputs + parameters + outputs + sums; }
+};
+
+// How a sweep is cut into tasks. With sums it ignores the number of threads, so that they do too.
 struct CpuTiling {
   int64_t merged_rows;  // narrow rows are taken several at a time
   int64_t task_rows;
   PartialSums partials;
-  // Loops read and write reals, which may be copies, or else bfloat16 where it lies. float16 is
-  // always copied, since only a loop of its own converts it in hardware.
-  bool in_place;
+  bool in_place;    // whether loops may read and write the tensors, and not copies of them as reals
   bool row_by_row;  // whether merged rows stay apart
+  bool streams;     // whether runs are too long for a task's arrays
 
-  static CpuTiling of(const Sweep& sweep, int operands, bool has_parameters);
+  // A map that is not `staged` keeps nothing in arrays of its own.
+  static CpuTiling of(const Sweep& sweep, const SweepOperands& counts, bool staged);
 };
 
 // All of a task but the map's own loop, which is thus the only code compiled for each map.
 template <class R>
 class SweepTask {
  public:
-  struct Counts {
-    int inputs, parameters, outputs, sums;
-  };
-
-  SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Counts& counts);
+  SweepTask(const Sweep& sweep, const CpuTiling& tiling, const SweepOperands& counts);
 
   // Calls prepare(count) for new parameters, and loop(count) for each run of the task. Its sums go
   // to `partials`, if that is not null.
@@ -44,15 +46,18 @@ class SweepTask {
                        [](const auto& output) { return output.data != nullptr; });
   }
 
+  bool in_place = false;  // for this run; loops over float16 take only whole vectors
   const void* inputs[Sweep::kMost];
   void* outputs[Sweep::kMost];
   R* parameters[Sweep::kMost];
   R* sums[Sweep::kMost];
-  R* derivatives[3];
+  R* derivatives[3] = {};
   // A run is cut into pieces of this length. Those within one channel can then share their
   // parameters. Without parameters a piece may be a row, which a gap follows in each input.
   static constexpr int kMostPieces = 16;
   int64_t piece_length;
+  // Such a row is mapped in whole vectors, whose excess the next rows overwrite.
+  int64_t covered_length;
   int parameter_starts[kMostPieces] = {};
   int64_t gaps[Sweep::kMost] = {};
 
@@ -64,7 +69,7 @@ class SweepTask {
 
   const Sweep& sweep_;
   const CpuTiling& tiling_;
-  Counts counts_;
+  SweepOperands counts_;
   int64_t length_;
   int64_t spread_for_ = -1;
   Scratch<R, 8192> arrays_;

@@ -112,7 +112,7 @@ Plan<ScaleAdd> scale(const Tensor& x, double alpha) { return scale_add(x, alpha,
 
 Plan<Suppress> suppress(const Tensor& x, double alpha) {
   check_alike("suppress", {{"x", x}});
-  return {{{}, std::abs(alpha)}};
+  return {{{}, std::fmax(std::abs(alpha), 0)}};
 }
 
 Plan<MaskFill> fill_like_mask(const Tensor& x, const Tensor& mask, double mask_value,

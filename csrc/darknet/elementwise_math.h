@@ -96,14 +96,26 @@ struct ScaleAdd : Formula<Parts<1>> {
 };
 
 struct Suppress : Formula<Parts<1>> {
-  double limit;
+  double limit;  // not negative, nor NaN
 
   template <class S>
   TORCHOPS_INLINE auto kept(const S& x) const {
     return !(magnitude(primal(x)) < constant<S>(limit));
   }
   TORCHOPS_FORWARD { y[0] = select_or(kept(x[0]), x[0], 0); }
-  TORCHOPS_BACKWARD { gx[0] = select_or(kept(x[0]), gy[0], 0); }
+  TORCHOPS_BACKWARD {
+#ifndef __CUDA_ARCH__
+    // GCC turns any comparison into a masked load of the gradient, which AMD's processors cannot
+    // start until x has arrived. Magnitudes are in the order of their bits, with NaN last.
+    if constexpr (!kIsDual<S>) {
+      using Bits = std::make_signed_t<typename detail::Binary<S>::Bits>;
+      const Bits below = bit_cast<Bits>(magnitude(x[0])) - bit_cast<Bits>(constant<S>(limit));
+      gx[0] = bit_cast<S>(bit_cast<Bits>(gy[0]) & ~(below >> (8 * sizeof(S) - 1)));
+      return;
+    }
+#endif
+    gx[0] = select_or(kept(x[0]), gy[0], 0);
+  }
 };
 
 struct MaskFill : Formula<Parts<1, 1>> {

@@ -7,6 +7,8 @@ namespace {
 // The pixels of one point. `Adjacent` channels make a loop over them vectorise.
 template <class S, class T, bool Adjacent>
 struct Patch {
+  static constexpr bool adjacent = Adjacent;
+
   Reader<S, T> pixels[kSampleTaps];
   int64_t channel_stride;
 
@@ -67,14 +69,23 @@ void forward(const SampleForward& args) {
       std::fill_n(gradient, 2 * channels, T{});
       return;
     }
-    TORCHOPS_SIMD
-    for (int64_t c = 0; c < channels; ++c) {
-      S taps[kSampleTaps];
-      patch.load(c, taps);
-      const Jet<S> jet = stencil.sample(taps);
-      put(values[c], leading(jet.value));
-      put(gradient[2 * c], leading(jet.x));
-      put(gradient[2 * c + 1], leading(jet.y));
+    const auto piece = [&](auto size, int64_t first) __attribute__((always_inline)) {
+      const int64_t lanes = size;
+      TORCHOPS_SIMD
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        const int64_t c = first + lane;
+        S taps[kSampleTaps];
+        patch.load(c, taps);
+        const Jet<S> jet = stencil.sample(taps);
+        put(values[c], leading(jet.value));
+        put(gradient[2 * c], leading(jet.x));
+        put(gradient[2 * c + 1], leading(jet.y));
+      }
+    };
+    if constexpr (std::decay_t<decltype(patch)>::adjacent) {
+      each_overlapping_piece(channels, piece);
+    } else {
+      piece(channels, 0);
     }
   });
 }

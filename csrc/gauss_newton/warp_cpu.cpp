@@ -1,5 +1,6 @@
 #include <array>
 
+#include "core/lanes.h"
 #include "gauss_newton/scatter_cpu.h"
 #include "gauss_newton/warp.h"
 
@@ -26,9 +27,9 @@ void check_indices(const Warp& args) {
 }
 
 // Points [begin, end) of one problem. A constant number of taps lets their loop unroll.
-template <class S, class T, class Taps>
-TORCHOPS_INLINE void blend(const WarpForward& args, int64_t begin, int64_t end, Taps taps,
-                           const Staged<S>& weights) {
+template <class S, class T, class Bytes, class Taps>
+TORCHOPS_INLINE void blend(Bytes bytes, const WarpForward& args, int64_t begin, int64_t end,
+                           Taps taps, const Staged<S>& weights) {
   const int64_t channels = args.channels;
   const auto input = Reader<S, T>(args.input) + begin / args.points * args.input_strides[0];
   auto starts = [&] {
@@ -48,15 +49,26 @@ TORCHOPS_INLINE void blend(const WarpForward& args, int64_t begin, int64_t end, 
       for (int64_t t = 0; t < taps; ++t) sum += leading(own[t] * input[starts[t] + c * step]);
       put(output[c], sum);
     };
+    const auto piece = [&](auto size, int64_t first) __attribute__((always_inline)) {
+      constexpr int kLanes = decltype(size)::value;
+      if constexpr (std::is_same_v<T, Half> && !kIsDual<S>) {
+        float sums[kLanes] = {};
+        for (int64_t t = 0; t < taps; ++t) {
+          float values[kLanes];
+          convert_lanes<kLanes>(bytes, input.value + starts[t] + first, values);
+          TORCHOPS_SIMD
+          for (int i = 0; i < kLanes; ++i) sums[i] += own[t] * values[i];
+        }
+        convert_lanes<kLanes>(bytes, sums, output + first);
+      } else {
+        TORCHOPS_SIMD
+        for (int i = 0; i < kLanes; ++i) channel(first + i, 1);
+      }
+    };
     if (channels == 1) {
-      channel(0, 1);
+      piece(Int<1>{}, 0);
     } else if (kIsDual<S> || args.input_strides[2] == 1) {
-      each_overlapping_piece(channels,
-                             [&](auto size, int64_t first) __attribute__((always_inline)) {
-                               TORCHOPS_SIMD
-                               for (int i = 0; i < decltype(size)::value; ++i)
-                                 channel(first + i, 1);
-                             });
+      each_overlapping_piece(channels, piece);
     } else {
       TORCHOPS_SIMD
       for (int64_t c = 0; c < channels; ++c) channel(c, args.input_strides[2]);
@@ -67,18 +79,20 @@ TORCHOPS_INLINE void blend(const WarpForward& args, int64_t begin, int64_t end, 
 template <class S, class T>
 void forward(const WarpForward& shared_args) {
   constexpr int64_t kChunk = 512;
-  vectorized_ranges(
+  parallel_ranges(
       shared_args.batch * shared_args.points, shared_args.channels * shared_args.taps,
       [&](int64_t begin, int64_t end) {
-        const WarpForward args = shared_args;
         InputStaging<S> staging;
-        for (int64_t first = begin, last = 0; first < end; first = last) {
-          last = std::min({first + kChunk, end, (first / args.points + 1) * args.points});
-          const Staged<S> weights = staging.read(args.weight, args.weight_dtype, first * args.taps,
-                                                 (last - first) * args.taps);
-          args.taps == 4 ? blend<S, T>(args, first, last, Int<4>{}, weights)
-                         : blend<S, T>(args, first, last, args.taps, weights);
-        }
+        vectorized([&](auto bytes) {
+          const WarpForward args = shared_args;
+          for (int64_t first = begin, last = 0; first < end; first = last) {
+            last = std::min({first + kChunk, end, (first / args.points + 1) * args.points});
+            const Staged<S> weights = staging.read(args.weight, args.weight_dtype,
+                                                   first * args.taps, (last - first) * args.taps);
+            args.taps == 4 ? blend<S, T>(bytes, args, first, last, Int<4>{}, weights)
+                           : blend<S, T>(bytes, args, first, last, args.taps, weights);
+          }
+        });
       });
 }
 
