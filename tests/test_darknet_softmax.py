@@ -44,6 +44,7 @@ GROUPED = [
     ((2, 192, 37), 1, 1),
     ((2, 193, 3), 1, 1),
     ((1, 70_000), 1, 1),
+    ((2, 300_001), 1, 1),
     *[((2, length, 3, 11), 1, 1) for length in (2, 4, 6, 7, 12, 13, 384, 385, 1024, 1025)],
     ((2, 85, 8, 8), 1, 1),
     ((70, 85, 3), 1, 1),
@@ -118,6 +119,21 @@ def test_tree_softmax_shapes(device, name, before, after, log, layout, dtype):
     tree = tree_of(GROUP_SIZES[name]).to(device)
     x = LAYOUTS[layout](2 * normal(*before, len(tree), *after)).to(device, dtype)
     assert_matches_formula(*tree_pair(tree, dim=len(before), temperature=2.0, log=log), {"x": x})
+
+
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("shape", [(2, 3001, 7), (3, 1100, 400)], ids=str)
+def test_long_columns_that_rise_and_are_masked(device, dtype, shape):
+    x = normal(*shape) + torch.linspace(-200, 0, shape[1])[:, None]
+    x[:, : shape[1] // 2, ::2] = -torch.inf
+    x[0, :, 1], x[0, 5, 3], x[1, -1, 4] = -torch.inf, torch.nan, torch.inf
+    arguments = place({"x": x, "dim": 1}, device, dtype)
+    assert_matches_formula(torchops.softmax, formulas.softmax, arguments, order=1)
+    x[0, :, 1], x[0, 5, 3], x[1, -1, 4] = 0, 0, 0
+    assert_matches_formula(
+        torchops.softmax, formulas.softmax, place({"x": x, "dim": 1}, device, dtype)
+    )
 
 
 def test_log_form_to_third_order_and_in_forward_mode(device):

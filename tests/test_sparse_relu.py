@@ -30,6 +30,15 @@ def test_shapes(device, rows, width, tensor_alpha, dtype):
     assert_matches_formula(torchops.sparse_relu, formulas.sparse_relu, arguments)
 
 
+@pytest.mark.cuda
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize(("rows", "width"), [(3, 300_001), (1, 1_100_000)])
+def test_a_few_rows_that_the_whole_gpu_shares(dtype, rows, width):
+    arguments = place(sparse_relu_arguments((rows,), width), "cuda", dtype, float32=["alpha"])
+    assert_matches_formula(torchops.sparse_relu, formulas.sparse_relu, arguments)
+
+
 @pytest.mark.parametrize("alpha", [0.0, -0.5, 3.0])
 def test_any_alpha(device, alpha):
     arguments = place({"x": normal(4, 50), "alpha": alpha}, device)

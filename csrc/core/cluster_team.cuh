@@ -7,21 +7,8 @@
 
 namespace torchops {
 
-struct ClusterTeam {
-  int blocks, size, rank;
-
-  __device__ __forceinline__ explicit ClusterTeam(int blocks)
-      : blocks(blocks),
-        size(blocks * blockDim.x),
-        rank(blockIdx.x % blocks * blockDim.x + threadIdx.x) {}
-
-  template <class Body>
-  __device__ __forceinline__ void each(int count, const Body& body) const {
-#pragma unroll 4
-    for (int i = rank; i < count; i += size) body(i);
-  }
-
-  __device__ __forceinline__ bool leads() const { return rank == 0; }
+struct ClusterTeam : BlocksTeam<ClusterTeam> {
+  using BlocksTeam::BlocksTeam;
 
   __device__ __forceinline__ void sync() const {
 #if __CUDA_ARCH__ >= 900
@@ -34,7 +21,7 @@ struct ClusterTeam {
   __device__ __forceinline__ void combine(S (&values)[N], const Operation& operation) const {
 #if __CUDA_ARCH__ >= 900
     __shared__ S of_block[N];
-    GpuTeam{static_cast<int>(blockDim.x), static_cast<int>(threadIdx.x)}.combine(values, operation);
+    own_block().combine(values, operation);
     auto cluster = cooperative_groups::this_cluster();
     for (int n = 0; n < N && threadIdx.x == 0; ++n) of_block[n] = values[n];
     cluster.sync();

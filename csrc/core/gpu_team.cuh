@@ -75,4 +75,27 @@ struct GpuTeam : Reducing<GpuTeam> {
   }
 };
 
+// What the teams of several adjacent blocks share.
+template <class Team>
+struct BlocksTeam : Reducing<Team> {
+  int blocks, size, rank;
+
+  __device__ __forceinline__ explicit BlocksTeam(int blocks)
+      : blocks(blocks),
+        size(blocks * blockDim.x),
+        rank(blockIdx.x % blocks * blockDim.x + threadIdx.x) {}
+
+  template <class Body>
+  __device__ __forceinline__ void each(int count, const Body& body) const {
+#pragma unroll 4
+    for (int i = rank; i < count; i += size) body(i);
+  }
+
+  __device__ __forceinline__ bool leads() const { return rank == 0; }
+
+  static __device__ __forceinline__ GpuTeam own_block() {
+    return {static_cast<int>(blockDim.x), static_cast<int>(threadIdx.x)};
+  }
+};
+
 }  // namespace torchops

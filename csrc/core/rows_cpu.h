@@ -13,6 +13,15 @@ struct VectorTeam {
     for (int i = 0; i < count; ++i) body(i);
   }
 
+  // The same for a body that may be called twice for one index.
+  template <class Body>
+  static TORCHOPS_INLINE void cover(int count, const Body& body) {
+    each_overlapping_piece(count, [&](auto size, int64_t first) __attribute__((always_inline)) {
+      TORCHOPS_SIMD
+      for (int lane = 0; lane < decltype(size)::value; ++lane) body(first + lane);
+    });
+  }
+
   template <class S, int N, class Body>
   static TORCHOPS_INLINE void sum(int count, S (&sums)[N], const Body& body) {
     add_terms(count, sums, body);
@@ -21,18 +30,15 @@ struct VectorTeam {
   template <class R, class Body>
   static TORCHOPS_INLINE R largest(int count, const Body& body) {
     constexpr int kLanes = 16;
-    R best = -infinity<R>();
-    int i = 0;
-    if (count >= kLanes) {
-      R lanes[kLanes];
-      std::fill_n(lanes, kLanes, best);
-      for (; i + kLanes <= count; i += kLanes) {
-        each(kLanes, [&](int lane) { lanes[lane] = greater(lanes[lane], body(i + lane)); });
-      }
-      for (const R lane : lanes) best = greater(best, lane);
-    }
-    for (; i < count; ++i) best = greater(best, body(i));
-    return best;
+    R lanes[kLanes];
+    std::fill_n(lanes, kLanes, -infinity<R>());
+    each_overlapping_piece(count, [&](auto size, int64_t first) __attribute__((always_inline)) {
+      each(size, [&](int lane) { lanes[lane] = greater(lanes[lane], body(first + lane)); });
+    });
+    TORCHOPS_UNROLL
+    for (int half = kLanes / 2; half > 0; half /= 2)
+      each(half, [&](int lane) { lanes[lane] = greater(lanes[lane], lanes[lane + half]); });
+    return lanes[0];
   }
 
   static void sync() {}

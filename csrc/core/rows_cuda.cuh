@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/cluster_team.cuh"
+#include "core/grid_team.cuh"
 #include "core/rows.h"
 #include "core/span.cuh"
 
@@ -10,9 +11,9 @@ namespace torchops {
 namespace detail {
 
 template <class T, int Pass>
-constexpr int kPackOf = sizeof(T) == 8 ? 1
-                        : Pass == 2    ? 4
-                                       : kPackSize<T>;
+constexpr int kPackOf = Pass < 2         ? kPackSize<T>
+                        : sizeof(T) == 8 ? 1
+                                         : 4;
 
 template <class Program, class AnyRow>
 __device__ __forceinline__ void point_inputs(const RowJob& job, AnyRow& row) {
@@ -98,16 +99,17 @@ __global__ void __launch_bounds__(kMostTeamThreads)
   }
 }
 
-// For programs without parameters, on rows too long for shared memory. With a cluster on each row,
-// few rows are in flight, and the passes after the first find theirs in L2.
-template <class Program, int Pass, class T>
+// For programs without parameters, on rows too long for shared memory. With several blocks on each
+// row, few rows are in flight, and the passes after the first find theirs in L2.
+template <class Program, int Pass, class T, class Team, class... Memory>
 __global__ void __launch_bounds__(kMostTeamThreads, 2)
-    clustered_rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, int blocks) {
+    long_rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, int blocks,
+                     Memory... memory) {
   const RowJob& job = call.job;
   Row<Pass, T, T, kPackOf<T, Pass>, false> row{blockIdx.x / blocks, job.width};
   point_inputs<Program>(job, row);
   point_outputs<Program>(job, row, true);
-  const ClusterTeam team(blocks);
+  const Team team(blocks, memory...);
   call.program(team, row);
 }
 
@@ -154,6 +156,23 @@ bool try_staged_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
   return true;
 }
 
+// For rows so few that a cluster on each would leave most of the GPU idle.
+template <class T, class Program, int Pass>
+bool try_few_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
+  constexpr int64_t kLeastBlockBytes = 1 << 15;
+  const RowJob& job = call.job;
+  const auto kernel = long_rows_kernel<Program, Pass, T, GridTeam, GridTeam::Slot*>;
+  const int64_t most =
+      std::min<int64_t>(resident_blocks(gpu, kernel, kMostTeamThreads, 0) / job.rows,
+                        job.width * sizeof(T) / kLeastBlockBytes);
+  const int blocks = power_of_two_for(most + 1, INT_MAX) / 2;
+  if (blocks <= kLargestCluster) return false;
+  const int64_t all = job.rows * blocks;
+  const auto slots = allocate_scratch(gpu, GridTeam::kSlotsOfBlock * all * sizeof(GridTeam::Slot));
+  return launch_together(gpu, kernel, {all, kMostTeamThreads}, call, blocks,
+                         static_cast<GridTeam::Slot*>(slots.get()));
+}
+
 template <class T, class P, class Program, int Pass>
 void launch_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
   using R = RealOf<T>;
@@ -187,14 +206,12 @@ void run(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
   with_storage(call.job.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (Program::Parameters::tensors == 0) {
-      if (detail::try_staged_rows<T>(gpu, call)) return;
-      if constexpr (sizeof(T) <= 4) {
-        if (gpu.hopper && has_hopper_code()) {
-          Grid grid{call.job.rows * kLargestCluster, kMostTeamThreads};
-          grid.cluster = kLargestCluster;
-          return launch(gpu, detail::clustered_rows_kernel<Program, Pass, T>, grid, call,
-                        grid.cluster);
-        }
+      if (detail::try_staged_rows<T>(gpu, call) || detail::try_few_rows<T>(gpu, call)) return;
+      if (gpu.hopper && has_hopper_code()) {
+        Grid grid{call.job.rows * kLargestCluster, kMostTeamThreads};
+        grid.cluster = kLargestCluster;
+        return launch(gpu, detail::long_rows_kernel<Program, Pass, T, ClusterTeam>, grid, call,
+                      grid.cluster);
       }
     } else if (call.job.parameter_dtype != call.job.dtype) {
       return detail::launch_rows<T, RealOf<T>>(gpu, call);

@@ -33,7 +33,8 @@ template <int Pass, class T, int Held, class Owns>
 struct HeldRow {
   using Whole = Row<Pass, T, T, 1, false>;
   using S = typename Whole::S;
-  static constexpr int pass = Pass;
+  using R = RealOf<T>;
+  static constexpr int pass = Pass, spare_work = 0;
 
   int width, step;
   Pack<S, Held> inputs[2];
@@ -48,7 +49,7 @@ struct HeldRow {
     const auto grad = whole.inputs[1] + rank * stride;
     TORCHOPS_UNROLL
     for (int n = 0; n < Held; ++n) {
-      inputs[0].at[n] = holds(n) ? x[n * step] : make_scalar<S>(-infinity<float>());
+      inputs[0].at[n] = holds(n) ? x[n * step] : make_scalar<S>(-infinity<R>());
       if (Pass != 0) inputs[1].at[n] = holds(n) ? grad[n * step] : S{};
     }
     TORCHOPS_UNROLL
@@ -69,11 +70,11 @@ struct HeldRow {
   }
 
   template <class Team>
-  __device__ __forceinline__ float largest(const Team& team, const Pack<S, Held>& source) const {
-    float best[1] = {-infinity<float>()};
+  __device__ __forceinline__ R largest(const Team& team, const Pack<S, Held>& source) const {
+    R best[1] = {-infinity<R>()};
     TORCHOPS_UNROLL
     for (int n = 0; n < Held; ++n) best[0] = fmax(best[0], primal(source.at[n]));
-    team.combine(best, [](float a, float b) { return fmax(a, b); });
+    team.combine(best, [](R a, R b) { return fmax(a, b); });
     return best[0];
   }
 
@@ -179,13 +180,15 @@ bool try_held(const Gpu& gpu, const SegmentedSoftmax& args) {
   if (args.length <= Held / 2 || args.length > (Held < kUsualShare ? Held : Held * kWarp))
     return false;
   if (args.inner == 1) {
-    if (Held > kUsualShare || args.length % kPackSize<T> == 0) return false;
+    if (Held > kUsualShare || (sizeof(T) <= 4 && args.length % kPackSize<T> == 0)) return false;
     launch_short_rows<Pass, T, std::min(Held, kUsualShare)>(gpu, args);
-  } else {
+    return true;
+  }
+  if constexpr (sizeof(T) <= 4) {
     if (std::max<int64_t>(args.outer, 2 * args.length) * args.inner > INT_MAX / 2) return false;
     launch_held_columns<Pass, T, Held>(gpu, args);
   }
-  return true;
+  return sizeof(T) <= 4;
 }
 
 template <int Pass, class T>
@@ -200,12 +203,11 @@ bool try_any_share(const Gpu& gpu, const SegmentedSoftmax& args) {
 }  // namespace
 
 bool try_held_softmax(const Gpu& gpu, const SegmentedSoftmax& args) {
-  if (args.dtype == DType::float64 || args.bounds != nullptr || args.formula.logarithm)
-    return false;
+  if (args.bounds != nullptr || args.formula.logarithm) return false;
   // A share's padding of −inf must not be multiplied by zero.
   if (args.formula.sharpness < std::numeric_limits<float>::min()) return false;
   bool held = false;
-  with_narrow_storage(args.dtype, [&](auto type) {
+  with_storage(args.dtype, [&](auto type) {
     with_bound<0, 1, 2>(args.pass,
                         [&](auto pass) { held = try_any_share<pass, decltype(type)>(gpu, args); });
   });

@@ -71,20 +71,42 @@ struct Softmax {
     logarithm ? evaluate<true>(team, row) : evaluate<false>(team, row);
   }
 
-  // grad_x is written before y, so that they may replace grad_y and x.
+  template <class S, class Source>
+  TORCHOPS_INLINE auto weights_of(const Source& x, PartOf<S> largest) const {
+    return derive([this, largest](const S& value) { return exp(logit(value, largest)); }, x);
+  }
+
   template <bool Logarithm, class Team, class AnyRow>
   TORCHOPS_INLINE void evaluate(const Team& team, const AnyRow& row) const {
     using S = typename AnyRow::S;
-    const auto& x = row.inputs[0];
-    const PartOf<S> largest = row.largest(team, x);
-    const auto weights = derive([&](const S& value) { return exp(logit(value, largest)); }, x);
+    const PartOf<S> largest = row.largest(team, row.inputs[0]);
+    const auto weights = [&] {
+      const auto derived = weights_of<S>(row.inputs[0], largest);
+      if constexpr (AnyRow::spare_work > 0 && !kIsDual<S>) {
+        team.cover(row.width, [derived, kept = row.work](int64_t i) { kept[i] = derived[i]; });
+        return row.work;
+      } else {
+        return derived;
+      }
+    }();
     const S total = row.sum(team, row.width, [](const S& weight) { return weight; }, weights);
-    const S inverse = reciprocal(total);
+    S pulled{};
     if constexpr (AnyRow::pass != 0) {
-      const S pulled = row.sum(
+      const S inverse = reciprocal(total);
+      pulled = row.sum(
           team, row.width,
           [&](const S& weight, const S& grad) { return pull<Logarithm>(weight * inverse, grad); },
           weights, row.inputs[1]);
+    }
+    write<Logarithm>(team, row, weights, largest, total, pulled);
+  }
+
+  // grad_x is written before y, so that they may replace grad_y and x.
+  template <bool Logarithm, class Team, class AnyRow, class Weights, class S>
+  TORCHOPS_INLINE void write(const Team& team, const AnyRow& row, const Weights& weights,
+                             PartOf<S> largest, const S& total, const S& pulled) const {
+    const S inverse = reciprocal(total);
+    if constexpr (AnyRow::pass != 0) {
       row.map(
           team, 1,
           [&](const S& weight, const S& grad) {
@@ -94,7 +116,8 @@ struct Softmax {
     }
     if constexpr (AnyRow::pass != 1 && Logarithm) {
       const S offset = log(total);
-      row.map(team, 0, [&](const S& value) { return logit(value, largest) - offset; }, x);
+      row.map(
+          team, 0, [&](const S& value) { return logit(value, largest) - offset; }, row.inputs[0]);
     } else if constexpr (AnyRow::pass != 1) {
       row.map(team, 0, [&](const S& weight) { return weight * inverse; }, weights);
     }

@@ -139,10 +139,11 @@ void run_transposed(const SegmentedSoftmax& args) {
 
 template <int Pass, class T>
 void run_pass(const SegmentedSoftmax& args) {
-  constexpr int kLongestTurned = 128;
+  // Whole rows keep their weights, and so gain from fewer elements than a tree's segments.
+  const int longest_turned = args.bounds == nullptr && Pass < 2 ? 64 : 128;
   constexpr int kFewestRowsTurned = 8;
   if (args.inner > 1) return run_planes<Pass, T>(args);
-  if (args.length / args.segments <= kLongestTurned && args.outer >= kFewestRowsTurned)
+  if (args.length / args.segments <= longest_turned && args.outer >= kFewestRowsTurned)
     return run_transposed<Pass, T>(args);
   if (args.bounds == nullptr) return run(Cpu{}, args.as_rows<Pass>());
   vectorized_ranges(args.outer, 8 * int64_t{args.length}, [&](int64_t begin, int64_t end) {
