@@ -7,7 +7,7 @@ import pytest
 import torch
 from formulas import darknet as formulas
 from formulas import lstm as lstm_formulas
-from support.accuracy import assert_identical, assert_matches_formula
+from support.accuracy import assert_identical, assert_matches_formula, assert_near
 from support.tensors import (
     DTYPES,
     channels_last,
@@ -21,7 +21,7 @@ from support.tensors import (
     transposed,
     turned,
 )
-from table.lstm import conv_arguments
+from table.lstm import conv_arguments, gates_arguments
 
 import torchops
 
@@ -102,6 +102,68 @@ def test_many_planes_that_are_not_whole_packs(device, shape, layout, dtype):
 
 @pytest.mark.kernels
 @every_dtype
+@pytest.mark.parametrize(
+    ("shape", "gate"),
+    [
+        ((1, 3, 601, 595), (1, 1, 601, 595)),
+        ((3, 531, 27, 25), (3, 1, 27, 25)),
+        ((2, 5, 8, 12), (2, 1, 8, 12)),
+        ((3, 2131, 13, 13), (3, 2131, 1, 1)),
+        ((3, 131, 1, 3), (3, 131, 1, 1)),
+        ((4, 6, 2, 3), (4, 6, 1, 1)),
+    ],
+    ids=str,
+)
+def test_gates_of_runs_that_are_short_or_odd(device, dtype, shape, gate):
+    x = normal(*shape) if gate[1] > 1 else channels_last(normal(*shape))
+    arguments = place({"x": x, "gate": normal(*gate), "activation": "swish"}, device, dtype)
+    assert_matches_formula(torchops.scale_channels, formulas.scale_channels, arguments)
+
+
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("shape", [(1, 37, 171, 171), (6, 8, 3), (5, 24, 1, 5)], ids=str)
+def test_channels_that_share_packs(device, dtype, shape):
+    vectors = {"scale": normal(shape[1]), "bias": normal(shape[1])}
+    arguments = place({"x": normal(*shape)} | vectors, device, dtype, vectors)
+    assert_matches_formula(torchops.channel_affine, formulas.channel_affine, arguments)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(32))
+def test_reorg_of_any_view(device, seed):
+    draw = random.Random(seed)
+    name, reverse = draw.choice([("reorg", False), ("reorg", True), ("reorg3d", False)])
+    batch, channels, height, width = draw.choice([(1, 1, 1, 1), (2, 3, 5, 7), (2, 5, 37, 120)])
+    stride = draw.choice([2, 3])
+    shape = (batch, channels * stride**2, height * stride, width * stride)
+    values = torch.randn(shape, device=device).to(draw.choice(DTYPES))
+    for x in (random_view(draw, values), channels_last(values), turned(values)):
+        ours, plain = (getattr(each, name)(x, stride, reverse) for each in (torchops, formulas))
+        assert_identical(ours, plain)
+
+
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("rows", [(3,), (40,), (2, 301)], ids=str)
+def test_transposed_gates_keep_their_layout(device, dtype, rows):
+    arguments = map_tensors(turned, place(gates_arguments(rows, 13), device, dtype))
+    results = assert_matches_formula(
+        torchops.lstm_gates, lstm_formulas.lstm_gates, arguments, probe=viewed_probe
+    )
+    assert results["output 0"].stride() == arguments["cell"].stride()
+
+
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("shape", [(77, 36), (1, 2001, 44), (2, 77, 36)], ids=str)
+def test_quarters_of_transposed_matrices(device, dtype, shape):
+    arguments = place({"x": turned(normal(*shape))}, device, dtype)
+    assert_matches_formula(torchops.split4, lstm_formulas.split4, arguments)
+
+
+@pytest.mark.kernels
+@every_dtype
 def test_large_transposed_planes(device, dtype):
     x, source = torch.randn(2, 3, 2, 130, 101, device=device).to(dtype)
     arguments = {"x": x.mT, "stride": 2}
@@ -162,6 +224,23 @@ def test_the_reference_maps_a_cell_whose_channels_come_last(device):
     torch.testing.assert_close(
         *map(slopes, (torchops.conv_lstm_gates, lstm_formulas.conv_lstm_gates))
     )
+
+
+@pytest.mark.cuda
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("layout", [padded_rows, strided])
+def test_moments_of_a_few_large_images_with_gaps(dtype, layout):
+    levels = 100 + 3 * torch.randn(6, 37, 1, 1, device="cuda")
+    x = layout((levels + torch.randn(6, 37, 130, 151, device="cuda")).to(dtype))
+    x[1, 2, 3, 4], x[4, 5, 6, 7] = torch.inf, torch.nan
+    for images, mapped in ((x, False), (x.unflatten(0, (2, 3)), True)):
+        ours, plain = (
+            torch.func.vmap(each.channel_moments) if mapped else each.channel_moments
+            for each in (torchops, formulas)
+        )
+        for actual, expected in zip(ours(images), plain(images.double()), strict=True):
+            assert_near(actual, expected)
 
 
 def test_mapped_moments_of_turned_planes(device):
@@ -225,6 +304,19 @@ def test_rows_with_gaps_beside_dense_and_absent_ones(device, dtype, width):
     a, s = torch.randn(2, 90, width, device=device).to(dtype)
     arguments = {"a": padded_rows(a), "b": None, "s": s}
     assert_matches_formula(torchops.weighted_sum, formulas.weighted_sum, arguments)
+
+
+@every_dtype
+@pytest.mark.parametrize("activation", ["leaky", "swish", "elu"])
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((200_003,), torch.clone), ((9001, 19), padded_rows), ((3, 20_011), padded_rows)],
+    ids=["dense", "short rows", "long rows"],
+)
+def test_tensors_of_several_long_runs(dtype, activation, shape, layout):
+    x, gate = (layout(normal(*shape).to(dtype)) for _ in range(2))
+    arguments = {"x": x, "gate": gate, "activation": activation}
+    assert_matches_formula(torchops.sam, formulas.sam, arguments)
 
 
 @pytest.mark.parametrize("layout", [padded_rows, strided, transposed, turned])

@@ -49,6 +49,7 @@ struct ChannelCentres {
 // From x and its centres to the mean and the variance.
 struct Moments : SweepCounts<1, 1, 0, 2> {
   double count, divisor;
+  bool raw = false;  // whether the sums are stored as they are
 
   TORCHOPS_MAP {
     terms[0] = in[0] - p[0];
@@ -56,13 +57,47 @@ struct Moments : SweepCounts<1, 1, 0, 2> {
   }
 
   template <class R>
-  TORCHOPS_INLINE void finish(const Sweep& sweep, int64_t channel, R (&sums)[2]) const {
+  TORCHOPS_INLINE void to_moments(R centre, R (&sums)[2]) const {
     const double offset = sums[0] / count;
     sums[1] = static_cast<R>(greater(sums[1] - sums[0] * offset, 0.0) / divisor);
-    sums[0] = static_cast<R>(static_cast<const R*>(sweep.parameters[0].data)[channel] + offset);
+    sums[0] = static_cast<R>(centre + offset);
+  }
+
+  template <class R>
+  TORCHOPS_INLINE void finish(const Sweep& sweep, int64_t channel, R (&sums)[2]) const {
+    if (!raw) to_moments(static_cast<const R*>(sweep.parameters[0].data)[channel], sums);
     sweep.store_sums(channel, sums);
   }
 };
+
+// From the centres and the raw sums of planes, [groups, batch, channels], to their channels'
+// moments.
+struct PooledPlanes {
+  Moments moments;
+  DType dtype;  // a real type
+  int64_t groups, batch, channels;
+  const void* centres;
+  const void* sums[2];
+  void* results[2];
+
+  TORCHOPS_INLINE void operator()(int64_t channel) const {
+    const int64_t first = channel + channel / channels * channels * (batch - 1);
+    const auto centre = load_as<double>(centres, dtype, first);
+    const double area = moments.count / static_cast<double>(batch);
+    double totals[2] = {};
+    for (int64_t plane = first; plane < first + batch * channels; plane += channels) {
+      const double shift = load_as<double>(centres, dtype, plane) - centre;
+      const auto sum = load_as<double>(sums[0], dtype, plane);
+      totals[0] += sum + area * shift;
+      totals[1] += load_as<double>(sums[1], dtype, plane) + shift * (2 * sum + area * shift);
+    }
+    moments.to_moments(centre, totals);
+    store_as(results[0], dtype, channel, totals[0]);
+    store_as(results[1], dtype, channel, totals[1]);
+  }
+};
+
+void run(const Gpu& gpu, const PooledPlanes& job);
 
 // From x, its tangent and its mean to the tangents of the mean and the variance.
 struct MomentTangents : SweepCounts<2, 1, 0, 2> {

@@ -23,6 +23,7 @@ class Groups {
   }
 
   int64_t batch() const { return batch_; }
+  int64_t count() const { return count_.expect_int(); }
   ChannelSweeps sweeps(Gaps gaps) const { return ChannelSweeps(joined(x_), gaps, count_); }
 
   void check_statistics(std::initializer_list<std::pair<const char*, const Tensor&>> all) const {
@@ -60,9 +61,45 @@ Tensors reference(const Tensor& x, int64_t rank, double correction) {
   return moments_reference(x, correction, Groups(x, rank).batch());
 }
 
+#ifdef TORCHOPS_WITH_CUDA
+// A thread keeps one column of the images. Of a few images with gaps it would read a few single
+// elements, and so it is given the rows of one plane instead.
+bool suits_planes(const Tensor& x, int64_t groups) {
+  constexpr int64_t kLargestBatch = 16, kLeastSide = 16;
+  return x.dim() == 4 && x.numel() > 16 * kSmallSweep && !x.is_non_overlapping_and_dense() &&
+         x.size(0) <= groups * kLargestBatch && std::min(x.size(2), x.size(3)) >= kLeastSide &&
+         x.stride(3) < x.stride(2) && x.stride(1) == x.size(2) * x.stride(2) &&
+         x.stride(0) == x.size(1) * x.stride(1);
+}
+
+Tensors moments_by_planes(const ChannelSweeps& images, int64_t groups, double correction) {
+  const Tensor& x = images.x();
+  const ChannelSweeps planes(x.view({-1, 1, x.size(3)}), Gaps::kept, x.size(0) * x.size(1));
+  const Tensors sums{planes.per_channel(), planes.per_channel()};
+  auto [centres, job] = planes.moments_job(0, sums);
+  job.map.raw = true;
+  run(current_gpu(), PreparedSweep<Moments, ChannelCentres>{job, centres});
+  Tensors results{images.per_channel(), images.per_channel()};
+  run(current_gpu(), PooledPlanes{{{}, images.count(), images.divisor(correction)},
+                                  dtype_of(sums[0]),
+                                  groups,
+                                  x.size(0) / groups,
+                                  x.size(1),
+                                  centres.centres,
+                                  {target_of(sums[0]), target_of(sums[1])},
+                                  {target_of(results[0]), target_of(results[1])}});
+  return results;
+}
+#endif
+
 Tensors forward(const Tensor& x, int64_t rank, double correction) {
   const Groups groups(x, rank);
-  return groups.parted(groups.sweeps(Gaps::kept).moments(correction));
+  const ChannelSweeps sweeps = groups.sweeps(Gaps::kept);
+#ifdef TORCHOPS_WITH_CUDA
+  if (x.is_cuda() && suits_planes(sweeps.x(), groups.count()))
+    return groups.parted(moments_by_planes(sweeps, groups.count(), correction));
+#endif
+  return groups.parted(sweeps.moments(correction));
 }
 
 MomentsBackward spreading(const ChannelSweeps& sweeps, const Tensor& grad_variance,
