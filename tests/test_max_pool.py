@@ -156,6 +156,12 @@ def test_shapes(device, shape, window, layout, ties, dtype):
             # Channels past a multiple of 32 go in pieces of 16, of which the last overlaps.
             ((1, 55, 7, 8), (3, 2, 1), F32),
             ((1, 40, 6, 8), (2, 2, 0), BF16),
+            # Larger windows over such channels go in groups of nine cells.
+            ((1, 55, 9, 14), (4, 3, 1), F16),
+            ((1, 33, 5, 7, 8), (3, 2, 1), F64),
+            ((1, 17, 4, 6), (2, 2, 0), F64),
+            ((1, 64, 5, 9, 6), (4, 3, 1, 1, True), BF16),
+            ((2, 7, 5, 301), ((2, 3), (1, 4), (0, 1), (1, 2)), F32),
             # 256 cells are the most whose offsets fit in a byte.
             ((1, 2, 20, 21), (16, 2, 3), F32),
             ((1, 8, 20, 21), (17, 2, 8), F16),

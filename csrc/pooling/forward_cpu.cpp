@@ -78,22 +78,24 @@ class TileReducer {
  public:
   TileReducer(const PoolForward& args, const TileShape& shape)
       : args_(args),
-        // Planar rows lie end to end, and are reduced as one.
+        // Rows of pixels that fill no vector lie end to end, and are reduced as one.
+        joined_(args.inner < kLanes),
         padded_columns_(round_up((shape.columns - 1) * args.width.stride + args.width.extent(),
                                  args.width.stride)),
-        pitch_((args.inner == 1 ? padded_columns_ / args.width.stride : shape.columns) *
-               args.inner),
+        pitch_((joined_ ? padded_columns_ / args.width.stride : shape.columns) * args.inner),
         best_pitch_(round_up(shape.columns * args.inner, kLanes)) {
     const int64_t lines = (shape.rows - 1) * args.height.stride + args.height.extent();
     const int64_t kept = std::min(lines, args.height.input);
     padded_.resize(kept * padded_columns_ * args.inner + int64_t{kLanes} * args.width.stride +
-                   args.width.extent());
+                   args.width.extent() * args.inner);
     const int64_t stride = args.width.stride;
-    if (args.inner == 1 && stride > 1) phases_.resize(padded_.size() + stride);
+    if (joined_ && stride > 1)
+      phases_.resize(padded_.size() + stride * (args.width.extent() * args.inner + 1));
     for (int64_t tap = 0; tap < args.width.kernel; ++tap) {
       const int64_t along = tap * args.width.dilation;
-      taps_.push_back(phases_.empty() ? along * args.inner
-                                      : along % stride * phase_size() + along / stride);
+      taps_.push_back(phases_.empty()
+                          ? along * args.inner
+                          : along % stride * phase_size() + along / stride * args.inner);
     }
     values_.resize(kept * pitch_ + kLanes + shape.rows * best_pitch_);
     cells_.resize(values_.size());
@@ -155,6 +157,21 @@ class TileReducer {
     }
   }
 
+  // The same for pixels. Each is moved as a whole vector, whose excess the next overwrites.
+  TORCHOPS_INLINE void split_pixel_phases(int64_t count) {
+    const int64_t inner = args_.inner;
+    const int64_t stride = args_.width.stride;
+    for (int64_t phase = 0; phase < lesser<int64_t>(stride, args_.width.extent()); ++phase) {
+      const R* source = padded_.data() + phase * inner;
+      R* target = phases_.data() + phase * phase_size();
+      const auto move = [=](auto lanes) {
+        for (int64_t i = 0; i < count; i += inner)
+          memcpy(target + i, source + i * stride, lanes * sizeof(R));
+      };
+      inner <= kLanes / 4 ? move(Int<kLanes / 4>{}) : move(Int<kLanes>{});
+    }
+  }
+
   TORCHOPS_INLINE void reduce_rows(int64_t lines, int64_t columns) {
     const int64_t inner = args_.inner;
     const int64_t stride = args_.width.stride;
@@ -167,8 +184,9 @@ class TileReducer {
         };
       });
     };
-    if (inner == 1) {
-      if (stride > 1)
+    if (joined_) {
+      if (stride > 1 && inner > 1) split_pixel_phases(lines * pitch_);
+      if (stride > 1 && inner == 1)
         stride == 2   ? split_phases(Int<2>{}, lines * pitch_)
         : stride == 3 ? split_phases(Int<3>{}, lines * pitch_)
                       : split_phases(stride, lines * pitch_);
@@ -229,6 +247,7 @@ class TileReducer {
   }
 
   const PoolForward& args_;
+  bool joined_;
   int64_t padded_columns_, pitch_, best_pitch_;
   int64_t padded_for_ = -1;  // the tile column whose padding is in place
   std::vector<R> padded_, phases_, values_;

@@ -188,15 +188,23 @@ __device__ __forceinline__ void reduce_any_slice(const Strips<Index>& grid, cons
   }
 }
 
-template <class T, int V, class Window, class Index, class Offset>
+// Strips of any window share only the work on indices. That is little beside a large planar window,
+// and not worth rows past the output's end, nor a warp whose threads each read rows of their own.
+bool suits_strips(const Pool& pool, int rows) {
+  constexpr int64_t kFewestColumns = 5, kLargeWindow = 16;
+  return (pool.cells() < kLargeWindow || pool.inner > 1) &&
+         3 * round_up(pool.height.output, rows) <= 4 * pool.height.output &&
+         pool.width.output * pool.inner >= kFewestColumns;
+}
+
+template <class T, int V, int Rows, class Window, class Index, class Offset>
 __global__ void __launch_bounds__(kStripThreads)
     pool_forward_kernel(Strips<Index> grid, Lookahead ahead, const T* __restrict__ input,
                         T* __restrict__ output, Offset* __restrict__ offsets) {
-  constexpr int kRows = strip_rows<V, Window>();
   ahead.fetch();
   Strip<Index> at;
   if (!grid.template locate<V>(at)) return;
-  const auto reduce = [&](int tap, Maxima<T, V>(&result)[kRows]) {
+  const auto reduce = [&](int tap, Maxima<T, V>(&result)[Rows]) {
     const T* slice = shifted(
         input, at.outer * grid.input_plane +
                    grid.input_at(grid.depth.start(at.z) + tap * grid.depth.dilation, 0, 0, 0));
@@ -207,8 +215,20 @@ __global__ void __launch_bounds__(kStripThreads)
       reduce_slice<Window>(grid, at, slice, first_cell, result);
     }
   };
-  Maxima<T, V> best[kRows];
-  if (grid.depth.kernel == 1) {
+  Maxima<T, V> best[Rows];
+  if constexpr (Rows == 1) {
+    const T* plane = shifted(input, at.outer * grid.input_plane + at.channel);
+    const int corner =
+        (grid.depth.first_tap(at.z) * grid.height.kernel + grid.height.first_tap(at.strip)) *
+            grid.width.kernel +
+        grid.width.first_tap(at.x);
+    best[0].load(nullptr, false, corner);
+    for_each_tap(grid, at.z, at.strip, at.x, [&](Index position, int tap) {
+      Maxima<T, V> cell;
+      cell.load(shifted(plane, position), true, tap);
+      best[0].take(cell);
+    });
+  } else if (grid.depth.kernel == 1) {
     reduce(0, best);
   } else {
     const int first = grid.depth.first_tap(at.z);
@@ -216,19 +236,36 @@ __global__ void __launch_bounds__(kStripThreads)
     reduce(first, best);
 #pragma unroll 1
     for (int tap = first + 1; tap < end; ++tap) {
-      Maxima<T, V> later[kRows];
+      Maxima<T, V> later[Rows];
       reduce(tap, later);
       TORCHOPS_UNROLL
-      for (int r = 0; r < kRows; ++r) best[r].take(later[r]);
+      for (int r = 0; r < Rows; ++r) best[r].take(later[r]);
     }
   }
   const Index first =
-      at.outer * grid.output_plane + grid.output_at(at.z, at.strip * kRows, at.x, at.channel);
+      at.outer * grid.output_plane + grid.output_at(at.z, at.strip * Rows, at.x, at.channel);
   TORCHOPS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    if (at.strip * kRows + r < grid.height.output)
+  for (int r = 0; r < Rows; ++r) {
+    if (at.strip * Rows + r < grid.height.output)
       best[r].write(output, offsets, first + Index(r) * grid.width.output * grid.inner);
   }
+}
+
+template <class T, int V, int Rows, class Window, class Index, class Offset>
+void launch_strips(const Gpu& gpu, const PoolForward& args) {
+  const Strips<Index> grid(args, V, args.depth.output, ceil_div(args.height.output, Rows),
+                           args.width.output);
+  // Threads that read little memory for their work gain from a prefetch; the others lose.
+  const bool starved =
+      V == 1 && (!std::is_same_v<Window, AnyWindow> || args.depth.kernel == 1) &&
+      (sizeof(T) == 2 || args.depth.kernel > args.depth.stride || args.width.stride == 1);
+  const Lookahead ahead =
+      starved ? Lookahead(gpu, args.input, args.outer * args.input_plane() * sizeof(T),
+                          grid.grid().blocks)
+              : Lookahead();
+  launch(gpu, pool_forward_kernel<T, V, Rows, Window, Index, Offset>, grid.grid(), grid, ahead,
+         static_cast<const T*>(args.input), static_cast<T*>(args.output),
+         static_cast<Offset*>(args.offsets));
 }
 
 }  // namespace
@@ -241,20 +278,13 @@ void run(const Gpu& gpu, const PoolForward& args) {
         using Window = decltype(window);
         using Index = decltype(index);
         using Offset = decltype(offset);
-        const Strips<Index> grid(args, pack, args.depth.output,
-                                 ceil_div(args.height.output, strip_rows<pack, Window>()),
-                                 args.width.output);
-        // Threads that read little memory for their work gain from a prefetch; the others lose.
-        const bool starved =
-            pack == 1 &&
-            (sizeof(T) == 2 || args.depth.kernel > args.depth.stride || args.width.stride == 1);
-        const Lookahead ahead =
-            starved ? Lookahead(gpu, args.input, args.outer * args.input_plane() * sizeof(T),
-                                grid.grid().blocks)
-                    : Lookahead();
-        launch(gpu, pool_forward_kernel<T, pack, Window, Index, Offset>, grid.grid(), grid, ahead,
-               static_cast<const T*>(args.input), static_cast<T*>(args.output),
-               static_cast<Offset*>(args.offsets));
+        constexpr int kRows = strip_rows<pack, Window>();
+        if constexpr (std::is_same_v<Window, AnyWindow> && sizeof(Index) == 4 &&
+                      decltype(pack)::value == 1) {
+          if (!suits_strips(args, kRows))
+            return launch_strips<T, pack, 1, Window, Index, Offset>(gpu, args);
+        }
+        launch_strips<T, pack, kRows, Window, Index, Offset>(gpu, args);
       });
 }
 

@@ -24,9 +24,13 @@ TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, 
       std::clamp((axis.input + axis.padding - Taps + Stride) / Stride, begin, axis.output);
   for (int64_t window = 0; window < begin; ++window) at_edge(window);
   const int64_t padding = axis.padding;
-  TORCHOPS_SIMD
-  for (int64_t window = begin; window < end; ++window)
-    output[window] = maximum(input + (window * Stride - padding), Int<Taps>{});
+  each_overlapping_piece(end - begin, [&](auto size, int64_t first) __attribute__((always_inline)) {
+    const R* cells = input + ((begin + first) * Stride - padding);
+    R* maxima = output + begin + first;
+    TORCHOPS_SIMD
+    for (int i = 0; i < decltype(size)::value; ++i)
+      maxima[i] = maximum(cells + i * Stride, Int<Taps>{});
+  });
   for (int64_t window = end; window < axis.output; ++window) at_edge(window);
 }
 

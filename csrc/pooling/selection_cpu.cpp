@@ -123,13 +123,21 @@ class Selection {
         AllTies ? static_cast<const T*>(args_.input) + outer * args_.input_plane() : nullptr;
     const T* output = static_cast<const T*>(args_.output);
     const auto run = [=](int64_t window, int64_t cell, auto stride, int64_t count) {
-      TORCHOPS_SIMD
-      for (int64_t i = 0; i < count; ++i) {
-        bool selected = offsets[window + i] == tap;
+      const auto one = [&](int64_t i, bool selected) __attribute__((always_inline)) {
         if constexpr (AllTies)
           selected |= widen(input[cell + i * stride]) == widen(output[window + i]);
         visit(window + i, cell + i * stride, selected);
+      };
+      // A loop that reads bytes would leave up to 31 elements to single steps.
+      constexpr int kLanes = 16;
+      int64_t i = 0;
+      for (; i + kLanes <= count; i += kLanes) {
+        int chosen[kLanes];
+        std::copy_n(offsets + window + i, kLanes, chosen);
+        TORCHOPS_SIMD
+        for (int lane = 0; lane < kLanes; ++lane) one(i + lane, chosen[lane] == tap);
       }
+      for (; i < count; ++i) one(i, offsets[window + i] == tap);
     };
     const int64_t window = (row + windows.begin) * inner;
     const int64_t cell = origin + windows.begin * step;
