@@ -14,7 +14,16 @@ from support.accuracy import (
 )
 from support.derivatives import derivatives
 from support.process import run_in_own_process
-from support.tensors import DTYPES, case, place
+from support.tensors import (
+    DTYPES,
+    case,
+    half_dtypes,
+    map_tensors,
+    misaligned,
+    place,
+    strided,
+    transposed,
+)
 from table.trees import classify_arguments, compose_arguments
 
 import torchops
@@ -31,6 +40,8 @@ CLASSIFY_SIZES = [
     (130, 128, 8),
     (65, 7, 9),
     (4, 1025, 300),
+    (301, 54, 5),
+    (129, 31, 8),
 ]
 
 
@@ -56,11 +67,35 @@ def test_compose(device, rows, dim, with_tensor, dtype):
         case(130, 65, True, torch.float32),
         case(550, 40, True, torch.float64),
         case(300, 512, False, torch.float32),
+        case(20, 129, True, torch.bfloat16),
+        case(200, 67, True, torch.float16),
     ],
 )
 def test_compose_of_one_large_product(rows, dim, with_tensor, dtype):
     arguments = place(compose_arguments(rows, dim, with_tensor), "cuda", dtype)
     assert_matches_formula(torchops.tensor_compose, formulas.tensor_compose, arguments)
+
+
+@pytest.mark.cuda
+@pytest.mark.kernels
+@half_dtypes
+@pytest.mark.parametrize(
+    ("rows", "dim", "layout"),
+    [
+        (1, 1, torch.clone),
+        (129, 8, strided),
+        (31, 17, misaligned),
+        (1000, 37, transposed),
+        (40_000, 5, torch.clone),
+        (33, 128, torch.clone),
+    ],
+)
+def test_16_bit_compose_without_gradients_rounds_once(dtype, rows, dim, layout):
+    arguments = place(compose_arguments(rows, dim), "cuda", dtype, ["bias"] * (dim % 2))
+    arguments["left"][-1, 0] = torch.nan
+    actual = torchops.tensor_compose(**map_tensors(layout, arguments))
+    assert actual.dtype == dtype
+    assert_near(actual, formulas.tensor_compose(**place(arguments, "cuda")))
 
 
 @pytest.mark.cuda
@@ -98,10 +133,11 @@ def test_an_antisymmetric_tensor_has_no_effect(device):
         *((name, -torch.inf) for name in ("tensor", "weight", "bias")),
     ],
 )
-def test_a_non_finite_value_reaches_only_its_own_row_or_column(device, name, value):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_non_finite_value_reaches_only_its_own_row_or_column(device, name, value, dtype):
     arguments = compose_arguments(4, 5)
     arguments[name].view(-1)[2] = value
-    actual = torchops.tensor_compose(**place(arguments, device, torch.float32))
+    actual = torchops.tensor_compose(**place(arguments, device, dtype))
     assert_near(actual, formulas.tensor_compose(**arguments))
 
 

@@ -26,6 +26,15 @@ struct SplitFloats {
   }
 };
 
+// Four tiles of 8 rows by 4 words from shared memory, spread over a warp as products take them.
+// Lane 8n + r names row r of tile n, which is 16-byte aligned.
+__device__ __forceinline__ void load_tiles(const uint32_t* row, uint32_t (&tiles)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))
+               : "memory");
+}
+
 // sums (16×8) += a (16 rows of 8 words) · b (8 columns of 8 words), spread over a warp as PTX's mma
 // lays them out. A word is one TF32 number, or two 16-bit ones.
 template <class T = float>

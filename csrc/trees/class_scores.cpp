@@ -56,7 +56,12 @@ Tensor forward(const Tensor& states, const Tensor& weight, const Tensor& bias) {
     scores = allocate();
     return ScoresForward{layer, inputs.dense(bias), target_of(scores)};
   });
-  return done ? scores : at::linear(states, weight, bias);
+  if (done) return scores;
+  // For many states in float64, cuBLAS has a better kernel if the classes are adjacent.
+  constexpr int64_t kManyValues = 1 << 22;
+  const bool turns = states.is_cuda() && states.scalar_type() == at::kDouble &&
+                     states.numel() >= kManyValues && weight.size(0) <= ClassScores::kMostClasses;
+  return at::linear(states, turns ? weight.t().contiguous().t() : weight, bias);
 }
 
 Tensors backward(const Tensor& grad_scores, const Tensor& states, const Tensor& weight,
@@ -65,7 +70,13 @@ Tensors backward(const Tensor& grad_scores, const Tensor& states, const Tensor& 
   check.floating("grad_scores", grad_scores);
   check.shape("grad_scores", grad_scores, {states.sym_size(0), weight.sym_size(0)}, "[N, classes]");
   check.dtype("grad_scores", grad_scores, {states.scalar_type()});
-  Tensors results = gradients_for({states, weight, bias}, wanted);
+  // cuBLAS finds a long, narrow gradient sooner if that is transposed, as such states are.
+  const bool turned =
+      wants(wanted, 0) && has_turned_planes(states) &&
+      !ClassScores::suits(dtype_of(states), states.sym_size(1).guard_int(__FILE__, __LINE__),
+                          weight.sym_size(0).guard_int(__FILE__, __LINE__));
+  Tensors results = gradients_for({turned ? Tensor() : states, weight, bias}, wanted);
+  if (turned) results[0] = empty_in_order_of(states);
   const auto job = [&](const ClassScores& layer, Inputs& inputs) {
     return ScoresBackward{layer, inputs.dense(grad_scores), target_of(results[0]),
                           target_of(results[1]), target_of(results[2])};

@@ -1,5 +1,5 @@
 // A few lanes share a node. Each keeps its columns of the weight, and of the weight's gradient.
-#include "core/cuda.cuh"
+#include "core/span.cuh"
 #include "trees/class_scores.h"
 
 namespace torchops {
@@ -37,20 +37,24 @@ struct Lane {
   __device__ __forceinline__ void each(const ClassScores& args, const void* grads,
                                        const Body& body) const {
     for (int64_t base = 0; base < args.nodes; base += kAhead * stride) {
-      Pack<T, V> packs[kAhead] = {};
+      // In whole words, or each load would be waited for, to part its 16-bit halves.
+      using Word = std::conditional_t<sizeof(T) * V % 4 == 0, uint32_t, T>;
+      constexpr int kWords = sizeof(T) * V / sizeof(Word);
+      Pack<Word, kWords> packs[kAhead] = {};
       T own[kAhead] = {};
       TORCHOPS_UNROLL
       for (int u = 0; u < kAhead; ++u) {
         const int64_t node = base + u * stride + first;
         if (inside && node < args.nodes)
-          packs[u] = load_pack<V>(static_cast<const T*>(args.states) + node * args.size + column);
+          packs[u] = load_pack<kWords>(reinterpret_cast<const Word*>(
+              static_cast<const T*>(args.states) + node * args.size + column));
         if (grads != nullptr && rank < args.classes && node < args.nodes)
           own[u] = static_cast<const T*>(grads)[node * args.classes + rank];
       }
       TORCHOPS_UNROLL
       for (int u = 0; u < kAhead; ++u) {
         const int64_t node = base + u * stride + first;
-        body(node, node < args.nodes, packs[u], widen(own[u]));
+        body(node, node < args.nodes, bit_cast<Pack<T, V>>(packs[u]), widen(own[u]));
       }
     }
   }
@@ -90,31 +94,39 @@ __global__ void __launch_bounds__(kThreads) scores_kernel(const ScoresForward ar
   });
 }
 
-// A thread for each node, whose short state would leave lanes more to exchange than to multiply.
-template <class T>
-struct NarrowScores {
-  ScoresForward args;
-
-  __device__ __forceinline__ void operator()(int64_t node) const {
-    const T* state = static_cast<const T*>(args.states) + node * args.size;
-    const T* weight = static_cast<const T*>(args.weight);
-    float sums[kClasses] = {};
+// A thread for each node, whose short packs would leave lanes more to exchange than to multiply.
+// `Staged` states are first copied to shared memory, whose banks suit rows of no whole packs.
+template <class T, bool Staged>
+__global__ void __launch_bounds__(kThreads) node_scores_kernel(const ScoresForward args) {
+  const int64_t node = global_thread();
+  const T* state = static_cast<const T*>(args.states) + node * args.size;
+  if constexpr (Staged) {
+    const int64_t first = node - threadIdx.x;
+    const int bytes = args.size * sizeof(T);
+    const auto nodes = static_cast<int>(min(args.nodes - first, int64_t{kThreads}));
+    state = reinterpret_cast<const T*>(
+                fetch_span<kThreads>(shared_memory(), args.states, first * bytes, nodes * bytes)) +
+            threadIdx.x * args.size;
+    finish_fetches();
+  }
+  if (node >= args.nodes) return;
+  const T* weight = static_cast<const T*>(args.weight);
+  float sums[kClasses] = {};
 #pragma unroll 4
-    for (int k = 0; k < args.size; ++k) {
-      const float value = widen(state[k]);
-      TORCHOPS_UNROLL
-      for (int c = 0; c < kClasses; ++c) {
-        if (c < args.classes) sums[c] += value * widen(weight[c * args.size + k]);
-      }
-    }
+  for (int k = 0; k < args.size; ++k) {
+    const float value = widen(state[k]);
     TORCHOPS_UNROLL
     for (int c = 0; c < kClasses; ++c) {
-      if (c >= args.classes) break;
-      const float bias = args.bias == nullptr ? 0 : widen(static_cast<const T*>(args.bias)[c]);
-      static_cast<T*>(args.scores)[node * args.classes + c] = narrow<T>(sums[c] + bias);
+      if (c < args.classes) sums[c] += value * widen(weight[c * args.size + k]);
     }
   }
-};
+  TORCHOPS_UNROLL
+  for (int c = 0; c < kClasses; ++c) {
+    if (c >= args.classes) break;
+    const float bias = args.bias == nullptr ? 0 : widen(static_cast<const T*>(args.bias)[c]);
+    static_cast<T*>(args.scores)[node * args.classes + c] = narrow<T>(sums[c] + bias);
+  }
+}
 
 // `partials` is [classes, size + 1, blocks], with the bias's gradient as the last column.
 template <class T, int V, int Classes>
@@ -194,13 +206,17 @@ void with_lanes(const ClassScores& args, const Body& body) {
 
 void run(const Gpu& gpu, const ScoresForward& args) {
   constexpr int kWidestNarrow = 16;
-  if (args.size <= kWidestNarrow || ClassScores::pack_for(args.size) == 1) {
+  if (args.size <= kWidestNarrow || ClassScores::pack_for(args.size) < 4) {
     return with_narrow_storage(args.dtype, [&](auto type) {
-      for_each(gpu, args.nodes, NarrowScores<decltype(type)>{args});
+      using T = decltype(type);
+      const bool staged = args.size > kWidestNarrow;
+      const size_t shared = staged ? span_bytes(kThreads * args.size * sizeof(T)) : 0;
+      launch(gpu, staged ? node_scores_kernel<T, true> : node_scores_kernel<T, false>,
+             {ceil_div(args.nodes, kThreads), kThreads, shared}, args);
     });
   }
-  with_lanes(args, [&](auto type, auto pack, auto classes, int lane_bits, int64_t blocks) {
-    const auto kernel = scores_kernel<decltype(type), pack, classes>;
+  with_lanes(args, [&](auto type, auto /*pack*/, auto classes, int lane_bits, int64_t blocks) {
+    const auto kernel = scores_kernel<decltype(type), 4, classes>;
     blocks = std::min<int64_t>(blocks, resident_blocks(gpu, kernel, kThreads, 0));
     launch(gpu, kernel, {blocks, kThreads}, args, lane_bits);
   });

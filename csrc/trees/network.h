@@ -35,6 +35,12 @@ void check_parameters(const Checks& check, const Network& network);
 // Returns the number of inner nodes. Without a schedule, the two halves of the leaves are paired.
 SymInt check_network(const Network& network, const Tensor& schedule);
 
+// Whether the walks of tensor_units.h serve it.
+bool suits_units(const Network& network);
+
+// Calls the fused operator for the states and the cells of all nodes, as reals.
+Tensors walk(const Network& network, const Tensor& schedule);
+
 // Returns the states and, for an LSTM, the cells of a level's nodes.
 Tensors compose_level(const Network& network, const Tensor& pairs, const Tensor& left_cells,
                       const Tensor& right_cells);

@@ -1,7 +1,5 @@
-// The tree networks and tensor_compose: the passes of their operator, and registration.
-#include <ATen/Context.h>
+// The tree networks: the passes of their operator, and registration.
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -53,7 +51,8 @@ Tensor exact_product(const Tensor& rows, const Tensor& matrix, bool transposed) 
 
 // Σ gates ⊗ middle ⊗ last over the rows, where `middle` may be absent. Going by runs of rows bounds
 // both the memory of the outer product and the rounding error of a long sum.
-Tensor sum_over_rows(const Tensor& gates, const Tensor& middle, const Tensor& last) {
+Tensor sum_over_rows(const Tensor& gates, const Tensor& middle, const Tensor& last,
+                     bool tf32 = false) {
   constexpr int64_t kLongestRun = 8192;
   const int64_t most_elements = gates.is_cpu() ? 1 << 19 : 1 << 24;
   const int64_t width = gates.size(1) * (middle.defined() ? middle.size(1) : 1);
@@ -78,14 +77,11 @@ Tensor sum_over_rows(const Tensor& gates, const Tensor& middle, const Tensor& la
                                         Matrices{inputs.dense(factor), width}.t(),
                                         {inputs.dense(other), other.size(1)},
                                         {target_of(sum), other.size(1)},
-                                        /*accumulate=*/first > 0});
+                                        /*accumulate=*/first > 0,
+                                        /*batch=*/1,
+                                        tf32});
   }
   return sum;
-}
-
-bool suits_units(const Network& network) {
-  return network.tensor.defined() && network.leaves.is_cuda() &&
-         real_type(network.leaves) == at::kFloat && network.size() <= kMostResidentUnits;
 }
 
 // What a walk up leaves: values, or their tangents.
@@ -229,7 +225,9 @@ class Walker {
       return splits == 1 ? sums[0] : sums.sum(0);
     }
 #endif
-    return sum_over_rows(gates, pairs, pairs).view(network_.tensor.sizes());
+    return sum_over_rows(gates, pairs, pairs,
+                         /*tf32=*/!schedule_.defined() && network_.leaves.element_size() == 2)
+        .view(network_.tensor.sizes());
   }
 
   Trace allocate(const Network& from, bool with_products) const {
@@ -365,16 +363,6 @@ Tensors double_backward(const Tensor& grad_grad_leaves, const Tensor& grad_grad_
                     walker.gradients(wanted >> 2, trace, adjoint, &slopes, &adjoint_slopes)));
 }
 
-// The states and the cells of all nodes, as reals.
-Tensors walk(const Network& network, const Tensor& schedule) {
-  static const Call fused("_tree_network");
-  const Tensor bias = network.bias.defined()
-                          ? network.bias
-                          : at::zeros_symint({network.gates()}, network.leaves.options());
-  return fused(network.leaves, network.leaf_cells, network.tensor, network.weight, bias, schedule,
-               suits_units(network) || (network.leaves.is_cpu() && !network.is_recorded()));
-}
-
 Tensor recursive_network(const Tensor& leaves, const Tensor& tensor, const Tensor& weight,
                          const Tensor& bias, const Tensor& schedule) {
   const Checks named(tensor.defined() ? "RNTN" : "RecursiveNN");
@@ -394,42 +382,21 @@ Tensors tree_lstm(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& 
   return {cast(results[0], leaves.scalar_type()), cast(results[1], leaves.scalar_type())};
 }
 
-// With no backward to prepare for, a single large level is two products, and cuBLAS multiplies
-// faster than a walk that is not by units.
-bool suits_cublas(const Network& network, const Tensor& right) {
-  constexpr double kLeastProducts = 1 << 27;
-  const Tensor& left = network.leaves;
-  const bool exact =
-      left.scalar_type() == at::kDouble ||
-      (left.scalar_type() == at::kFloat &&
-       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
-           at::Float32Precision::TF32);
-  if (!left.is_cuda() || !exact || suits_units(network)) return false;
-  const auto known = [](const SymInt& size) {
-    return static_cast<double>(size.maybe_as_int().value_or(0));
-  };
-  return !network.is_recorded() && !may_be_recorded(right) &&
-         known(left.sym_numel()) * 2 * known(network.products()) >= kLeastProducts;
-}
-
-Tensor tensor_compose(const Tensor& left, const Tensor& right, const Tensor& tensor,
-                      const Tensor& weight, const Tensor& bias) {
-  constexpr Checks named("tensor_compose");
-  named.floating("left", left);
-  named.rank("left", left, 2, 2, "[N, d]");
-  named.floating("right", right);
-  named.like("right", right, "left", left);
-  const Network network{left, {}, tensor, weight, bias};
-  check_parameters(named, network);
-  if (suits_cublas(network, right))
-    return compose_level(network, at::cat({left, right}, 1), {}, {})[0];
-  // A copy, since the backward needs the states as they are.
-  return walk({at::cat({left, right}), {}, tensor, weight, bias}, {})[0]
-      .narrow_symint(0, left.sym_size(0) * 2, left.sym_size(0))
-      .to(left.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
-}
-
 }  // namespace
+
+bool suits_units(const Network& network) {
+  return network.tensor.defined() && network.leaves.is_cuda() &&
+         real_type(network.leaves) == at::kFloat && network.size() <= kMostResidentUnits;
+}
+
+Tensors walk(const Network& network, const Tensor& schedule) {
+  static const Call fused("_tree_network");
+  const Tensor bias = network.bias.defined()
+                          ? network.bias
+                          : at::zeros_symint({network.gates()}, network.leaves.options());
+  return fused(network.leaves, network.leaf_cells, network.tensor, network.weight, bias, schedule,
+               suits_units(network) || (network.leaves.is_cpu() && !network.is_recorded()));
+}
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
   const std::string arguments =
@@ -458,12 +425,6 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
                    "Tensor schedule) -> (Tensor, Tensor)",
                    tree_lstm)
       .promoting({"leaves", "leaf_cells", "weight"});
-  define_composite(library,
-                   "tensor_compose(Tensor left, Tensor right, Tensor? tensor, Tensor weight, "
-                   "Tensor? bias=None) -> Tensor",
-                   tensor_compose)
-      .batching(2)
-      .promoting({"left", "right", "tensor", "weight"});
 }
 
 }  // namespace torchops
