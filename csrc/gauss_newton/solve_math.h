@@ -80,16 +80,32 @@ class DampedSolver {
     return team_.all(finite);
   }
 
+  TORCHOPS_INLINE bool has_pivot(int j) const {
+    const double pivot = primal(row(j)[j]);
+    return pivot > 0 && pivot >= primal(least_pivots()[j]);
+  }
+
+  // Two pivots at a time, which halves the passes over the rows below them.
   TORCHOPS_INLINE bool eliminate() {
-    for (int j = 0; j < size_; ++j) {
-      const S* pivot_row = row(j);
-      const double pivot = primal(pivot_row[j]);
-      if (!(pivot > 0 && pivot >= primal(least_pivots()[j]))) return false;
-      const S inverse = reciprocal(pivot_row[j]);
-      team_.each_row(j + 1, size_, [&](int i) {
-        const S factor = pivot_row[i] * inverse;
+    for (int j = 0; j < size_; j += 2) {
+      if (!has_pivot(j)) return false;
+      if (j + 1 == size_) break;
+      const S* first = row(j);
+      S* second = row(j + 1);
+      const S first_inverse = reciprocal(first[j]);
+      team_.each_row(j + 1, j + 2, [&](int i) {
+        const S factor = first[i] * first_inverse;
+        team_.each_independent(i, columns_, [&](int k) { second[k] -= factor * first[k]; });
+      });
+      team_.sync();
+      if (!has_pivot(j + 1)) return false;
+      const S second_inverse = reciprocal(second[j + 1]);
+      team_.each_row(j + 2, size_, [&](int i) {
+        const S factors[] = {first[i] * first_inverse, second[i] * second_inverse};
         S* target = row(i);
-        team_.each_independent(i, columns_, [&](int k) { target[k] -= factor * pivot_row[k]; });
+        team_.each_independent(i, columns_, [&](int k) {
+          target[k] = target[k] - factors[0] * first[k] - factors[1] * second[k];
+        });
       });
       team_.sync();
     }
