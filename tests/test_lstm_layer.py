@@ -155,6 +155,9 @@ GPU_PATHS = [
     case(5, 5, 72, 1, "projection", BF16, kernels=True),
     case(3, 1200, 768, 2, "lengths", BF16),
     case(3, 200, 1500, 1, "", TF32),
+    # So many gates that each step adds its product to the 16-bit ones.
+    case(3, 1200, 768, 2, "", BF16),
+    case(5, 1100, 1002, 1, "bare", F16),
 ]
 
 

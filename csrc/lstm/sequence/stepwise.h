@@ -24,6 +24,9 @@ struct StepBuffers {
   Link recurrent;
   Link projection;  // without weights, the first stage writes its result directly
   Buffer hidden, cell, cell_tangent;
+  bool adds_in_place;   // whether the recurrent products are added to the walk's own, and not kept
+                        // here
+  bool carries_hidden;  // a plain walk needs that buffer only at its ends
 
   // Lays the buffers out in `memory`, and returns their size. Rows are multiples of `alignment`
   // bytes.
@@ -47,6 +50,7 @@ struct StepBuffers {
     recurrent = link(walk.weight_hh, 4 * walk.hidden, walk.width);
     projection = link(walk.weight_hr, walk.width, walk.hidden);
     hidden = buffer(walk.width, real_bytes);
+    carries_hidden = !walk.is_plain();
     cell = buffer(walk.hidden, real_bytes);
     cell_tangent = walk.dual ? buffer(walk.hidden, real_bytes) : Buffer{};
     return size;
@@ -121,7 +125,8 @@ class RowStep {
   TORCHOPS_INLINE void operator()(const Team& team, Stages stages) const {
     if (stages != Stages::second) {
       const Link& next = buffers_.projection;
-      Wires wires{reals(buffers_.recurrent.result), target<T>(next.factor, stages != Stages::both),
+      Wires wires{reals(buffers_.recurrent.result, !buffers_.adds_in_place),
+                  target<T>(next.factor, stages != Stages::both),
                   reals(next.result, stages == Stages::both)};
       if constexpr (Kind::backward)
         carry(team, wires);
@@ -204,7 +209,7 @@ class RowStep {
   TORCHOPS_INLINE void carry(const Team& team, const Wires& wires) const {
     Carry<Kind, Memory> stage(phase_);
     const int width = phase_.walk.width;
-    Reals state = reals(buffers_.hidden);
+    Reals state = reals(buffers_.hidden, buffers_.carries_hidden || first_ || last_);
     Ends<Kind, Memory> ends(phase_);
     if (first_) team.each(width, [&](int j) { state.set(j, ends.first_hidden(j)); });
     team.each(width, [&](int j) {

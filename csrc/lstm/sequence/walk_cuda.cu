@@ -23,16 +23,19 @@ struct OwnPack {
   }
 };
 
-// A row's team is one block with layer norm, and otherwise a thread for each V units.
+// A row's team is one block with layer norm, and otherwise a thread for each V units. Rows of packs
+// lie end to end in the blocks.
 template <class Kind, int V>
 __global__ void __launch_bounds__(Kind::layer_norm ? kNormThreads : kStepThreads)
     step_kernel(const __grid_constant__ Walk walk, const __grid_constant__ StepBuffers buffers,
-                int phase, Stages stages) {
+                int phase, Stages stages, int rows, Divisor by_packs) {
   wait_for_previous_kernel();
   const int both = walk.directions - 1;
-  const Track track = Track::of(walk, blockIdx.x >> both, blockIdx.x & both);
+  int slot = V == 1 ? blockIdx.x : blockIdx.x * kStepThreads + threadIdx.x;
+  const int rank = V == 1 ? blockDim.x * blockIdx.y + threadIdx.x : by_packs.split(slot);
+  if (slot >> both >= rows) return;
+  const Track track = Track::of(walk, slot >> both, slot & both);
   if (phase == 0) check_length(walk, track);
-  const int rank = blockDim.x * blockIdx.y + threadIdx.x;
   if constexpr (V == 1) {
     const GuardedRows memory;
     const GpuTeam team{static_cast<int>(blockDim.x * gridDim.y), rank};
@@ -52,9 +55,31 @@ auto step_kernel_for(int pack) -> decltype(&step_kernel<Kind, 1>) {
   return step_kernel<Kind, 1>;
 }
 
+// Float32 products that L2 cannot keep are most of a step's traffic. Adding them to the 16-bit ones
+// instead rounds each gate a second time, as cuDNN does.
+bool suits_adding_in_place(const Walk& walk) {
+  constexpr int64_t kMostCachedGates = 1 << 22;
+  return walk.is_plain() && !walk.backward && size_of(walk.dtype) == 2 && walk.hidden % 2 == 0 &&
+         int64_t{4} * walk.hidden * walk.batch * walk.directions > kMostCachedGates;
+}
+
+void add_to_products(const Gpu& gpu, const Walk& walk, int phase, const MatrixProduct& product) {
+  const int64_t line = product.columns * walk.directions;
+  const Matrices all{walk.products.value, line, product.columns};
+  for (int direction = 0; direction < walk.directions; ++direction) {
+    MatrixProduct one = product.member(direction);
+    one.c = all.member(direction, walk.dtype)
+                .from(int64_t{walk.time_of(phase, direction)} * walk.batch, 0, walk.dtype);
+    one.accumulate = true;
+    one.real_result = false;
+    run(gpu, one);
+  }
+}
+
 template <class Kind>
 void walk_stepwise(const Gpu& gpu, const Walk& walk) {
   StepBuffers buffers{};
+  buffers.adds_in_place = suits_adding_in_place(walk);
   // Rows have room for the padded products' reals.
   constexpr int kRowAlignment = 2 * kBlasAlignment;
   const size_t bytes = buffers.arrange(walk, nullptr, kRowAlignment);
@@ -74,14 +99,25 @@ void walk_stepwise(const Gpu& gpu, const Walk& walk) {
   }
   const int pack = walk.dtype != DType::float64 && walk.is_compact() ? walk.widest_pack() : 1;
   const int widest = greater(walk.hidden, walk.width) / pack;
+  const Divisor by_packs(widest);
   const int threads =
       greater(power_of_two_for(widest, Kind::layer_norm ? kNormThreads : kStepThreads), kWarp);
+  int last_phase = 0;
   walk_by_steps(
-      walk, buffers, [&](const Link& link, int rows) { run(gpu, product_of(walk, link, rows)); },
+      walk, buffers,
+      [&](const Link& link, int rows) {
+        const MatrixProduct product = product_of(walk, link, rows);
+        buffers.adds_in_place ? add_to_products(gpu, walk, last_phase, product) : run(gpu, product);
+      },
       [&](int phase, Stages stages, int rows) {
-        const Grid grid{int64_t{rows} * walk.directions, dim3(threads), 0,
-                        Kind::layer_norm ? 1 : ceil_div(widest, threads), /*overlapped=*/true};
-        launch(gpu, step_kernel_for<Kind>(pack), grid, walk, buffers, phase, stages);
+        last_phase = phase;
+        const int64_t slots = int64_t{rows} * walk.directions;
+        Grid grid = pack > 1 ? Grid{ceil_div(slots * widest, kStepThreads), kStepThreads}
+                             : Grid{slots, dim3(threads), 0,
+                                    Kind::layer_norm ? 1 : ceil_div(widest, threads)};
+        grid.overlapped = true;
+        launch(gpu, step_kernel_for<Kind>(pack), grid, walk, buffers, phase, stages, rows,
+               by_packs);
       });
 }
 
