@@ -21,6 +21,15 @@ def sweep():
         yield case(size, sides, DAMPINGS[(number + turn) % 4], DTYPES[turn], kernels=small)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("size", [5, 33, 63, 64])
+def test_many_problems_whose_pivots_are_small(device, size):
+    left, right = solvable_matrices(100, size) / 1000, normal(100, size)
+    step, ok = torchops.solve_damped(left.to(device), right.to(device), 0.0)
+    assert ok.all()
+    assert_near(step, torch.linalg.solve((left + left.mT) / 2, right))
+
+
 @pytest.mark.parametrize(("size", "sides", "damping", "dtype"), list(sweep()))
 def test_shapes(device, size, sides, damping, dtype):
     batch = 2 + 200 // size**2

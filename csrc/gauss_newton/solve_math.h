@@ -89,7 +89,8 @@ class DampedSolver {
   TORCHOPS_INLINE bool eliminate() {
     for (int j = 0; j < size_; j += 2) {
       if (!has_pivot(j)) return false;
-      if (j + 1 == size_) break;
+      // `substitute` overwrites the least pivots, which other threads may still be reading.
+      if (j + 1 == size_) return team_.all(true);
       const S* first = row(j);
       S* second = row(j + 1);
       const S first_inverse = reciprocal(first[j]);
