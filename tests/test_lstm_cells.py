@@ -8,6 +8,7 @@ from support.tensors import (
     DTYPES,
     case,
     channels_last,
+    every_dtype,
     map_tensors,
     normal,
     padded_rows,
@@ -83,6 +84,25 @@ def test_lstm_cell_at_any_size_type_and_layout(device, sizes, dtype, layout):
     arguments |= {name: normal(rows, units) for name in ("hidden", "cell")}
     arguments = place(arguments | {"input": normal(rows, features)}, device, dtype)
     assert_matches_formula(*map(stepping, cells), map_tensors(CELL_LAYOUTS[layout], arguments))
+
+
+@pytest.mark.cuda
+@every_dtype
+@pytest.mark.parametrize(
+    ("features", "units", "bias", "layout"), [(35, 35, True, strided), (21, 42, False, transposed)]
+)
+def test_a_step_so_large_that_it_is_one_product(dtype, features, units, bias, layout):
+    ours = torchops.LSTMCell(features, units, bias, device="cuda", dtype=dtype)
+    exact = torch.nn.LSTMCell(features, units, bias, device="cuda", dtype=torch.float64)
+    exact.load_state_dict(ours.state_dict())
+    input, *state = (normal(60_001, size).to("cuda", dtype) for size in (features, units, units))
+    expected = exact(input.double(), [each.double() for each in state])
+    results = ours(layout(input), tuple(map(layout, state)))
+    for actual, value in zip(results, expected, strict=True):
+        assert_near(actual, value)
+    for outputs in (results, expected):
+        outputs[0][-3:].sum().backward()
+    assert_near(ours.weight_ih.grad, exact.weight_ih.grad)
 
 
 @pytest.mark.parametrize("name", ["weight_ih", "weight_hh", "bias_ih", "bias_hh"])

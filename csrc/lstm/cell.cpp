@@ -4,7 +4,9 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
 
+#include "core/matrix_product.h"
 #include "core/tensors.h"
+#include "lstm/joined_factors.h"
 #include "lstm/small_cell.h"
 
 namespace torchops {
@@ -35,6 +37,8 @@ void check_shapes(const Tensor& input, const Tensor& hidden, const Tensor& cell,
   check.rank("weight_hh", weight_hh, 2, 2, "[4H, H]");
   check.rank("input", input, 2, 2, "[B, input_size]");
   const SymInt gates = weight_hh.sym_size(1) * 4;
+  check.rank("the hidden state", hidden, 2, 2, "[B, hidden_size]");
+  check.rank("the cell state", cell, 2, 2, "[B, hidden_size]");
   check.shape("weight_ih", weight_ih, {gates, weight_ih.sym_size(1)}, "[4H, I]");
   check.shape("weight_hh", weight_hh, {gates, weight_hh.sym_size(1)}, "[4H, H]");
   check.shape("input", input, {input.sym_size(0), weight_ih.sym_size(1)}, "[B, input_size]");
@@ -45,11 +49,16 @@ void check_shapes(const Tensor& input, const Tensor& hidden, const Tensor& cell,
   check.shape("bias_hh", bias_hh, {gates}, "[4H]");
 }
 
-// Returns the next cell, the next hidden state, and the gates without `bias_hh`.
+// Returns the next cell, the next hidden state, and the gates, which lack `bias_hh`.
+Tensors activated(const Tensor& cell, const Tensor& gates, const Tensor& bias_hh,
+                  double forget_bias) {
+  static const Call activate("_lstm_cell_gates");
+  return joined(activate(cell, gates, bias_hh, forget_bias, false), {gates});
+}
+
 Tensors step(const Tensor& input, const Tensor& hidden, const Tensor& cell, const Tensor& weight_ih,
              const Tensor& weight_hh, const Tensor& bias_ih, const Tensor& bias_hh,
              double forget_bias) {
-  static const Call activate("_lstm_cell_gates");
   check_shapes(input, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh);
   Tensor gates = at::linear(input, weight_ih, bias_ih);
   // Adding in place saves a copy, but autocast, vmap and counters of operations do not expect it.
@@ -58,12 +67,74 @@ Tensors step(const Tensor& input, const Tensor& hidden, const Tensor& cell, cons
                         weight_hh.scalar_type() == gates.scalar_type() &&
                         !keys.has_any(c10::functorch_transforms_ks) && !is_watched(keys);
   gates = in_place ? gates.addmm_(hidden, weight_hh.t()) : at::addmm(gates, hidden, weight_hh.t());
-  Tensors results = activate(cell, gates, bias_hh, forget_bias, false);
-  results.push_back(gates);
+  return activated(cell, gates, bias_hh, forget_bias);
+}
+
+#ifdef TORCHOPS_WITH_CUDA
+Tensors small_step(const Tensor& input, const Tensor& hidden, const Tensor& cell,
+                   const Tensor& weight_ih, const Tensor& weight_hh, const Tensor& bias_ih,
+                   const Tensor& bias_hh, double forget_bias) {
+  const auto matrix = [](const Tensor& x) {
+    return x.defined() ? SmallCell::Matrix{x.const_data_ptr(), x.stride(0), x.stride(-1)}
+                       : SmallCell::Matrix{};
+  };
+  const int64_t rows = cell.size(0);
+  const auto units = static_cast<int>(cell.size(1));
+  Tensors results;
+  for (const int width : {units, units, 4 * units})
+    results.push_back(at::empty({rows, width}, input.options()));
+  run(current_gpu(),
+      SmallCell{dtype_of(input), rows, static_cast<int>(input.size(1)), units, matrix(input),
+                matrix(hidden), matrix(cell), matrix(weight_ih), matrix(weight_hh), matrix(bias_ih),
+                matrix(bias_hh), forget_bias, target_of(results[0]), target_of(results[1]),
+                target_of(results[2])});
   return results;
 }
 
-// The same, in one launch if the step is small.
+int64_t joined_depth(const Tensor& input, const Tensor& hidden) {
+  return round_up(input.size(1) + hidden.size(1) + 1, kBlasAlignment / input.element_size());
+}
+
+// One product spares the passes over the gates that add the bias and the second product, and lets
+// cuBLAS read aligned rows. The copies pay if either counts for more than the multiplications.
+bool suits_joining(const Tensor& input, const Tensor& hidden) {
+  constexpr int64_t kFewestRows = 512, kShallowest = 20, kShallow = 256, kLeastProducts = 1 << 30;
+  const int64_t rows = input.size(0);
+  const int64_t gates = 4 * hidden.size(1);
+  const int64_t depth = joined_depth(input, hidden);
+  if (rows < kFewestRows || depth <= kShallowest || std::max(rows, gates) > INT_MAX / depth ||
+      rows * gates < kLeastProducts / std::max(depth, kShallow))
+    return false;
+  const int64_t bytes = input.element_size();
+  const bool misaligned = (input.size(1) | hidden.size(1)) * bytes % kBlasAlignment != 0;
+  const bool small_copies = depth <= gates && rows >= gates;
+  return bytes == 8 ? small_copies
+                    : misaligned && (bytes == 2 || (small_copies && depth <= kShallow));
+}
+
+Tensor joined_gates(const Tensor& input, const Tensor& hidden, const Tensor& weight_ih,
+                    const Tensor& weight_hh, const Tensor& bias_ih) {
+  const auto depth = static_cast<int>(joined_depth(input, hidden));
+  const auto join = [&](const Tensor& left, const Tensor& right, const Tensor& last, bool ones) {
+    const auto block = [](const Tensor& x) {
+      return JoinedFactors::Block{x.const_data_ptr(), x.stride(0), x.stride(1),
+                                  static_cast<int>(x.size(1))};
+    };
+    Tensor factor = at::empty({left.size(0), depth}, left.options());
+    run(current_gpu(), JoinedFactors{dtype_of(left),
+                                     left.size(0),
+                                     depth,
+                                     {block(left), block(right),
+                                      last.defined() ? block(last.unsqueeze(1))
+                                                     : JoinedFactors::Block{nullptr, 0, 0, 1}},
+                                     ones,
+                                     target_of(factor)});
+    return factor;
+  };
+  return join(input, hidden, {}, true).mm(join(weight_ih, weight_hh, bias_ih, false).t());
+}
+#endif
+
 Tensors forward(const Tensor& input, const Tensor& hidden, const Tensor& cell,
                 const Tensor& weight_ih, const Tensor& weight_hh, const Tensor& bias_ih,
                 const Tensor& bias_hh, double forget_bias) {
@@ -71,26 +142,15 @@ Tensors forward(const Tensor& input, const Tensor& hidden, const Tensor& cell,
   const auto are_like_input = [&](const auto&... tensors) {
     return ((!tensors.defined() || tensors.dtype() == input.dtype()) && ...);
   };
-  if (input.is_cuda() && input.dim() == 2 && cell.dim() == 2 && hidden.defined() &&
-      SmallCell::suits(input.size(0), input.size(1), cell.size(1)) &&
-      are_like_input(hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh)) {
+  if (input.is_cuda() && are_like_input(hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh)) {
     Checks("LSTMCell").floating("input", input);
     check_shapes(input, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh);
-    const auto matrix = [](const Tensor& x) {
-      return x.defined() ? SmallCell::Matrix{x.const_data_ptr(), x.stride(0), x.stride(-1)}
-                         : SmallCell::Matrix{};
-    };
-    const int64_t rows = cell.size(0);
-    const auto units = static_cast<int>(cell.size(1));
-    Tensors results;
-    for (const int width : {units, units, 4 * units})
-      results.push_back(at::empty({rows, width}, input.options()));
-    run(current_gpu(),
-        SmallCell{dtype_of(input), rows, static_cast<int>(input.size(1)), units, matrix(input),
-                  matrix(hidden), matrix(cell), matrix(weight_ih), matrix(weight_hh),
-                  matrix(bias_ih), matrix(bias_hh), forget_bias, target_of(results[0]),
-                  target_of(results[1]), target_of(results[2])});
-    return results;
+    if (suits_joining(input, hidden)) {
+      return activated(cell, joined_gates(input, hidden, weight_ih, weight_hh, bias_ih), bias_hh,
+                       forget_bias);
+    }
+    if (SmallCell::suits(input.size(0), input.size(1), cell.size(1)))
+      return small_step(input, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh, forget_bias);
   }
 #endif
   return step(input, hidden, cell, weight_ih, weight_hh, bias_ih, bias_hh, forget_bias);
