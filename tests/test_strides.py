@@ -243,6 +243,27 @@ def test_moments_of_a_few_large_images_with_gaps(dtype, layout):
             assert_near(actual, expected)
 
 
+@pytest.mark.cuda
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("shape", [(3, 37, 141, 143), (2, 5, 471, 469)], ids=str)
+def test_a_few_large_images_that_fill_no_packs(dtype, shape):
+    vectors = {"scale": normal(shape[1]), "bias": strided(normal(shape[1]))}
+    arguments = place({"x": normal(*shape)} | vectors, "cuda", dtype, vectors)
+    exact = place(arguments, "cuda")
+    assert_near(torchops.channel_affine(**arguments), formulas.channel_affine(**exact))
+    pair = torchops.channel_moments(arguments["x"]), formulas.channel_moments(exact["x"])
+    for actual, expected in zip(*pair, strict=True):
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 16, 16), (3, 0, 16, 16)], ids=str)
+def test_moments_of_no_large_planes(device, shape):
+    mean, variance = torchops.channel_moments(torch.empty(shape, device=device))
+    assert mean.shape == variance.shape == shape[1:2]
+    assert mean.isnan().all()
+
+
 def test_mapped_moments_of_turned_planes(device):
     x = turned(normal(2, *IMAGE)).to(device)
     ours, plain = (torch.func.vmap(each.channel_moments) for each in (torchops, formulas))

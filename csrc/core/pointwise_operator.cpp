@@ -4,6 +4,8 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
+#include <utility>
+
 namespace torchops {
 
 Composed activate(Activation kind, const Composed& x) {
@@ -112,6 +114,12 @@ void PointwiseCall::sweep(Launch launch, Roles& roles) const {
   const auto is_whole = [](int parts) { return parts == 1; };
   const bool whole = std::all_of(roles.inputs.parts.begin(), roles.inputs.parts.end(), is_whole) &&
                      std::all_of(roles.outputs.parts.begin(), roles.outputs.parts.end(), is_whole);
+  if (whole && channels_ == Channels::second && roles.sums.tensors.empty() && first().is_cuda() &&
+      has_few_odd_rows(sweep)) {
+    for (Tensor& each : roles.parameters.tensors)
+      each = each.defined() ? each.expand({sweep.rows, sweep.channels}) : each;
+    sweep.channels *= std::exchange(sweep.rows, 1);
+  }
   if (whole) {
     for (size_t n = 0; n < roles.inputs.tensors.size(); ++n)
       place_input(sweep, n, roles.inputs.tensors[n], format_, held);

@@ -5,8 +5,11 @@
 namespace torchops {
 namespace {
 
-// With so many channels, those that `take_odd_channels` takes are a small share.
-constexpr int64_t kManyChannels = 32;
+// Whether a single row is worth a second launch for its last few channels.
+bool has_many_channels(const Sweep& sweep) {
+  constexpr int64_t kManyChannels = 32;
+  return sweep.channels >= kManyChannels && sweep.columns() > 4 * kSmallSweep;
+}
 
 // An order lists dimensions as `order_in_memory` does.
 c10::DimVector order_of_format(at::IntArrayRef sizes, at::MemoryFormat format) {
@@ -126,16 +129,23 @@ void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs) {
   };
   const bool in_packs =
       sweep.dtype != DType::float64 &&
-      (x.numel() * x.element_size() % kPackBytes == 0 || sweep.channels >= kManyChannels) &&
+      (x.numel() * x.element_size() % kPackBytes == 0 || has_many_channels(sweep)) &&
       std::all_of(inputs.begin(), inputs.end(), is_dense);
   if (x.is_cuda() && !in_packs && x.numel() > kSmallSweep &&
       std::min(x.size(2), x.size(3)) >= kLeastSide)
     sweep = {sweep.dtype, sweep.channels, x.size(2), 1, x.size(3)};
 }
 
+bool has_few_odd_rows(const Sweep& sweep) {
+  constexpr int64_t kMostBytes = 8;
+  const int bytes = size_of(sweep.dtype);
+  return sweep.inner > 1 && sweep.rows * bytes <= kMostBytes &&
+         sweep.columns() * bytes % kPackBytes != 0 &&
+         sweep.groups * sweep.rows * sweep.columns() > 8 * kSmallSweep;
+}
+
 std::optional<Sweep> take_odd_channels(Sweep& sweep) {
-  if (sweep.groups * sweep.rows > 1 || sweep.columns() <= 4 * kSmallSweep ||
-      sweep.channels < kManyChannels || !sweep.has_dense_columns() ||
+  if (sweep.groups * sweep.rows > 1 || !has_many_channels(sweep) || !sweep.has_dense_columns() ||
       !sweep.parameter_spacing.is_dense())
     return {};
   const int64_t pack = kPackBytes / size_of(sweep.dtype);

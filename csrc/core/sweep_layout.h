@@ -23,6 +23,9 @@ Sweep sweep_over(at::IntArrayRef sizes, at::MemoryFormat format, Channels channe
 // well only in packs. Where the inputs allow none, each plane becomes a group with its own rows.
 void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs);
 
+// Whether a GPU would read a few large planar images by single elements, a few to each thread.
+bool has_few_odd_rows(const Sweep& sweep);
+
 // If a GPU's sweep is one long row that fills no whole packs, this takes its last few channels off,
 // so that it does, and returns their sweep.
 std::optional<Sweep> take_odd_channels(Sweep& sweep);

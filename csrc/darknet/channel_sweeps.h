@@ -88,7 +88,6 @@ class ChannelSweeps {
 
   double divisor(double correction) const { return std::max(count() - correction, 0.0); }
 
- private:
   Sweep sweep() const {
     Sweep result = sweep_over(x_.sizes(), format_, Channels::second, dtype_of(x_));
     result.groups = groups_.expect_int();
@@ -96,6 +95,7 @@ class ChannelSweeps {
     return result;
   }
 
+ private:
   std::optional<Placement> placement(const Tensor& tensor) const {
     const bool planar = format_ == at::MemoryFormat::Contiguous;
     return placement_of(tensor, format_, planar ? x_.numel() / x_.size(0) : x_.size(1));

@@ -62,12 +62,15 @@ Tensors reference(const Tensor& x, int64_t rank, double correction) {
 }
 
 #ifdef TORCHOPS_WITH_CUDA
-// A thread keeps one column of the images. Of a few images with gaps it would read a few single
-// elements, and so it is given the rows of one plane instead.
-bool suits_planes(const Tensor& x, int64_t groups) {
+// A thread keeps one column of the images. Of a few images that have gaps or fill no packs, it
+// would read a few single elements, and so it is given the rows of one plane instead.
+bool suits_planes(const ChannelSweeps& images, int64_t groups) {
   constexpr int64_t kLargestBatch = 16, kLeastSide = 16;
-  return x.dim() == 4 && x.numel() > 16 * kSmallSweep && !x.is_non_overlapping_and_dense() &&
-         x.size(0) <= groups * kLargestBatch && std::min(x.size(2), x.size(3)) >= kLeastSide &&
+  const Tensor& x = images.x();
+  if (!images.has_data() || x.dim() != 4 || std::min(x.size(2), x.size(3)) < kLeastSide)
+    return false;
+  if (x.is_contiguous()) return has_few_odd_rows(images.sweep());
+  return x.numel() > 16 * kSmallSweep && x.size(0) <= groups * kLargestBatch &&
          x.stride(3) < x.stride(2) && x.stride(1) == x.size(2) * x.stride(2) &&
          x.stride(0) == x.size(1) * x.stride(1);
 }
@@ -96,7 +99,7 @@ Tensors forward(const Tensor& x, int64_t rank, double correction) {
   const Groups groups(x, rank);
   const ChannelSweeps sweeps = groups.sweeps(Gaps::kept);
 #ifdef TORCHOPS_WITH_CUDA
-  if (x.is_cuda() && suits_planes(sweeps.x(), groups.count()))
+  if (x.is_cuda() && suits_planes(sweeps, groups.count()))
     return groups.parted(moments_by_planes(sweeps, groups.count(), correction));
 #endif
   return groups.parted(sweeps.moments(correction));
