@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -133,6 +134,17 @@ def many_small_planes():
 )
 def test_shapes(device, shape, window, layout, ties, dtype):
     check(device, shape, window, layout, ties, dtype)
+
+
+@every_tie_rule
+@pytest.mark.parametrize("shape", [(2, 40, 5, 4, 7), (1, 33, 1, 2, 2)], ids=str)
+def test_narrow_volumes_that_need_a_copy(device, shape, ties):
+    input = awkward_values(shape, 3).to(device).mT.contiguous().mT
+    settings = {"kernel_size": 3, "stride": 2, "padding": 1, "ties": ties, "return_indices": True}
+    results = assert_matches_formula(
+        torchops.max_pool3d, partial(formulas.max_pool, 3), {"input": input} | settings
+    )
+    assert results["output 0"].is_contiguous()
 
 
 @pytest.mark.kernels

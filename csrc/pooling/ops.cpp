@@ -60,9 +60,23 @@ class Pooling {
 
 bool needs_kernel(const Tensor& result) { return !result.is_meta() && result.numel() > 0; }
 
+// A narrow volume that needs a copy anyway is pooled sooner on a CPU with its channels last.
+bool suits_channels_last(const Tensor& input, at::MemoryFormat format) {
+  constexpr int64_t kLeastChannels = 32, kWidest = 32;
+  return input.is_cpu() && input.dim() == 5 && format == at::MemoryFormat::Contiguous &&
+         !input.is_contiguous() && input.size(1) >= kLeastChannels && input.size(4) <= kWidest;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
 Tensors forward(const Tensor& input, const Ints& window, bool with_offsets) {
   check.floating("input", input);
   const Pooling pooling(window, input.sym_sizes(), input);
+  if (suits_channels_last(input, pooling.format)) {
+    Tensors results =
+        forward(dense_in(input, at::MemoryFormat::ChannelsLast3d), window, with_offsets);
+    for (Tensor& each : results) each = each.defined() ? dense_in(each, pooling.format) : each;
+    return results;
+  }
   const Tensor output = empty(pooling.output_sizes, input.options(), pooling.format);
   const Tensor offsets =
       with_offsets ? empty(pooling.output_sizes,

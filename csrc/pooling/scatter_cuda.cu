@@ -99,7 +99,8 @@ __device__ __forceinline__ void add_slice(const Strips<int>& grid, const Strip<i
   }
 }
 
-template <bool AllTies, class Index, class T, class Offset, int V, int Rows>
+// With `Adjacent` rows, a chosen cell tells by itself whether its row is in the window.
+template <bool AllTies, bool Adjacent, class Index, class T, class Offset, int V, int Rows>
 __device__ __forceinline__ void add_any_slice(const Strips<Index>& grid, const Strides<Index>& by,
                                               const Strip<Index>& at,
                                               const Operands<T, Offset>& data, Index slice,
@@ -107,13 +108,17 @@ __device__ __forceinline__ void add_any_slice(const Strips<Index>& grid, const S
                                               RealOf<T> (&sums)[Rows][V]) {
   using R = RealOf<T>;
   const Index top = at.strip * Rows;
+  const unsigned area = grid.height.kernel * grid.width.kernel;
   const Covering<Index> down(grid.height, by.height, top, top + Rows - 1);
   const Covering<Index> across(grid.width, by.width, at.x, at.x);
 #pragma unroll 1
   for (Index y = down.begin; y < down.end; ++y) {
     int rows[Rows];
     TORCHOPS_UNROLL
-    for (int r = 0; r < Rows; ++r) rows[r] = tap_on(grid.height, y, top + r) * grid.width.kernel;
+    for (int r = 0; r < Rows; ++r) {
+      rows[r] = grid.width.kernel * (Adjacent ? static_cast<int>(top - grid.height.start(y)) + r
+                                              : tap_on(grid.height, y, top + r));
+    }
 #pragma unroll 1
     for (Index x = across.begin; x < across.end; ++x) {
       const int tap = tap_on(grid.width, x, at.x);
@@ -128,9 +133,10 @@ __device__ __forceinline__ void add_any_slice(const Strips<Index>& grid, const S
       for (int i = 0; i < Rows * V; ++i) {
         const int r = i / V;
         const int v = i % V;
-        const bool selected =
-            cells.at[v] == first_cell + rows[r] + tap || (AllTies && own[r][v] == maxima[v]);
-        if (rows[r] >= 0 && selected) sums[r][v] += grads[v];
+        const int row = static_cast<int>(static_cast<unsigned>(cells.at[v]) - first_cell - tap);
+        const bool selected = row == rows[r] || (AllTies && own[r][v] == maxima[v]);
+        const bool inside = Adjacent ? static_cast<unsigned>(row) < area : rows[r] >= 0;
+        if (inside && selected) sums[r][v] += grads[v];
       }
     }
   }
@@ -159,8 +165,10 @@ __global__ void __launch_bounds__(kStripThreads)
     const int first_cell = tap * grid.height.kernel * grid.width.kernel;
     if constexpr (kFixed) {
       add_slice<Window>(grid, at, data.values, data.offsets, slice, first_cell, sums);
+    } else if (!AllTies && grid.height.dilation == 1) {
+      add_any_slice<false, true>(grid, by, at, data, slice, first_cell, own, sums);
     } else {
-      add_any_slice<AllTies>(grid, by, at, data, slice, first_cell, own, sums);
+      add_any_slice<AllTies, false>(grid, by, at, data, slice, first_cell, own, sums);
     }
   };
   if (kFixed && grid.depth.kernel == 1 && grid.depth.stride == 1) {

@@ -128,16 +128,18 @@ class Selection {
           selected |= widen(input[cell + i * stride]) == widen(output[window + i]);
         visit(window + i, cell + i * stride, selected);
       };
-      // A loop that reads bytes would leave up to 31 elements to single steps.
+      // A loop that reads bytes leaves up to 31 elements to single steps, so 16 are taken apart.
       constexpr int kLanes = 16;
-      int64_t i = 0;
-      for (; i + kLanes <= count; i += kLanes) {
+      const bool apart =
+          std::is_same_v<decltype(stride), Int<1>> && count > 0 && (count & kLanes) != 0;
+      if (apart) {
         int chosen[kLanes];
-        std::copy_n(offsets + window + i, kLanes, chosen);
+        std::copy_n(offsets + window, kLanes, chosen);
         TORCHOPS_SIMD
-        for (int lane = 0; lane < kLanes; ++lane) one(i + lane, chosen[lane] == tap);
+        for (int lane = 0; lane < kLanes; ++lane) one(lane, chosen[lane] == tap);
       }
-      for (; i < count; ++i) one(i, offsets[window + i] == tap);
+      TORCHOPS_SIMD
+      for (int64_t i = apart ? kLanes : 0; i < count; ++i) one(i, offsets[window + i] == tap);
     };
     const int64_t window = (row + windows.begin) * inner;
     const int64_t cell = origin + windows.begin * step;
