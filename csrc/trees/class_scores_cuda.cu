@@ -83,8 +83,10 @@ __global__ void __launch_bounds__(kThreads) scores_kernel(const ScoresForward ar
       const bool upper = (lane.rank & half) != 0;
       TORCHOPS_UNROLL
       for (int c = 0; c < half; ++c) {
-        sums[c] = (upper ? sums[half + c] : sums[c]) +
-                  shuffle_xor(upper ? sums[c] : sums[half + c], half);
+        // A choice between the elements themselves would move the array to local memory.
+        const float low = sums[c];
+        const float high = sums[half + c];
+        sums[c] = (upper ? high : low) + shuffle_xor(upper ? low : high, half);
       }
     }
     for (int distance = kClasses; distance < lane.lanes; distance *= 2)
