@@ -2,8 +2,9 @@
 //
 // A Program has Inputs, Parameters and Outputs, as Parts in units of the job's width, `work` such
 // units of scalars for itself, and operator()(team, row). One without parameters says how many
-// `forward_inputs` it has. A team offers each(count,
-// body), sum(count, sums, body), largest(count, body), sync() and leads().
+// `forward_inputs` it has. A team offers each(count, body), sum(count, sums, body),
+// largest(count, body) and leads(). One for a program with work also offers sync(), and one whose
+// rows have spare work, cover(count, body).
 #pragma once
 
 #include "core/pointwise.h"

@@ -225,6 +225,7 @@ void finish_sums(const MapSweep<Map>& job, const PartialSums& layout, const R* p
 template <class Map>
 void run(Cpu /*device*/, const MapSweep<Map>& job) {
   const Sweep& sweep = job.sweep;
+  static_assert(Map::sums == 0 || Map::parameters > 0, "runs without parameters may overlap");
   static constexpr SweepOperands kCounts{Map::inputs, Map::parameters, Map::outputs, Map::sums};
   with_real(sweep.dtype, [&](auto real) {
     using R = decltype(real);

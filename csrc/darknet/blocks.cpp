@@ -58,11 +58,16 @@ Tensor map_blocks(const Tensor& x, int64_t stride, bool copies, double scale) {
   const int64_t height = fine.size(2) / stride;
   const int64_t width = fine.size(3) / stride;
   // Making x dense would take as long as the whole permutation, unless tiles transpose it. A GPU's
-  // copy also writes whole packs where the channels fill none.
-  const bool odd_channels = x.is_cuda() && !planar && x.numel() > kSmallSweep &&
-                            channels * x.element_size() % kPackBytes != 0;
+  // copy also writes whole packs where the channels fill none, and whole sectors where they fill
+  // one.
+  const bool odd_channels =
+      x.is_cuda() && !planar && x.numel() > kSmallSweep &&
+      (channels * x.element_size() % kPackBytes != 0 || channels * x.element_size() == kPackBytes);
   const bool has_gaps = !x.is_contiguous(format) && !suits_transposing(x);
-  if (copies && scale == 1 && (has_gaps || odd_channels)) {
+  // Rows too short for a CPU's vectors cost more here than in ATen's copy.
+  constexpr int64_t kShortRow = 8;
+  const bool short_rows = x.is_cpu() && planar && width < kShortRow && x.numel() > kSmallSweep;
+  if (copies && scale == 1 && (has_gaps || odd_channels || short_rows)) {
     const Tensor blocks = fine.unflatten(3, {width, stride})
                               .unflatten(2, {height, stride})
                               .permute({0, 3, 5, 1, 2, 4});

@@ -85,7 +85,7 @@ bool resamples_pixels(const Blocks& args) {
          (!args.to_fine || args.scale == 1);
 }
 
-// The same for a stride of two without copies, over channels that come last. Pixels go in whole
+// A row for a stride of two without copies, over channels that come last. Pixels go in whole
 // vectors, and a fine row is written from end to end.
 template <class T, class Bytes>
 TORCHOPS_INLINE void resample_pixels(Bytes bytes, const Blocks& args, int64_t row) {
@@ -95,12 +95,28 @@ TORCHOPS_INLINE void resample_pixels(Bytes bytes, const Blocks& args, int64_t ro
   const T* source = static_cast<const T*>(args.source) + row * count * (args.to_fine ? 1 : 4);
   T* target = static_cast<T*>(args.target) + row * count * (args.to_fine ? 4 : 1);
   const auto repeat = [=](int64_t at) {
+    constexpr int64_t kLongPixel = 512 / sizeof(T);
+    if (inner >= kLongPixel) {
+      std::copy_n(source + at, inner, std::copy_n(source + at, inner, target + 2 * at));
+      return;
+    }
     each_overlapping_piece(inner, [=](auto size, int64_t c) __attribute__((always_inline)) {
       memcpy(target + 2 * at + c, source + at + c, size * sizeof(T));
       memcpy(target + 2 * at + inner + c, source + at + c, size * sizeof(T));
     });
   };
   const auto add = [=](int64_t at) {
+    // Pieces gain only for float16, and for reals that a plain loop would leave to single steps.
+    if (std::is_same_v<T, BFloat16> || (sizeof(T) > 2 && (inner < 4 || inner % 16 == 0))) {
+      const T* upper = source + 2 * at;
+      const T* lower = upper + 2 * count;
+      TORCHOPS_SIMD
+      for (int64_t c = 0; c < inner; ++c) {
+        put(target[at + c], scale * (widen(upper[c]) + widen(upper[c + inner]) + widen(lower[c]) +
+                                     widen(lower[c + inner])));
+      }
+      return;
+    }
     each_overlapping_piece(inner, [=](auto size, int64_t c) __attribute__((always_inline)) {
       constexpr int kLanes = decltype(size)::value;
       RealOf<T> cells[4][kLanes];

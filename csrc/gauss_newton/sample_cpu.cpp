@@ -83,10 +83,11 @@ void forward(const SampleForward& args) {
       }
     };
     if constexpr (std::decay_t<decltype(patch)>::adjacent) {
-      each_overlapping_piece(channels, piece);
-    } else {
-      piece(channels, 0);
+      // A loop over 16-bit values leaves up to 15 of them to single steps.
+      if (channels % 16 != 0 && (sizeof(T) > 2 || channels >= 8))
+        return each_overlapping_piece(channels, piece);
     }
+    piece(channels, 0);
   });
 }
 

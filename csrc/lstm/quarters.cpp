@@ -50,7 +50,7 @@ void split_into(const Tensors& quarters, const Tensor& whole) {
   // The quarters of one transposed matrix are dense matrices themselves.
   const bool turned =
       (!found || whole.is_cpu()) && has_large_turned_planes(whole) && sweep.rows == whole.size(-2);
-  if (turned || (suits_aten(whole) && whole.stride(-1) == 1)) {
+  if (turned || (suits_aten(whole) && (whole.stride(-1) == 1 || !found))) {
     for (int n = 0; n < 4; ++n) {
       if (!quarters[n].defined()) continue;
       const Tensor part = whole.narrow(-1, n * sweep.inner, sweep.inner);
