@@ -68,34 +68,41 @@ __global__ void __launch_bounds__(kMostTeamThreads)
                row);
 }
 
-// A block takes rows in turn, with its work and its share of the sums in scratch memory.
-template <class Program, int Pass, class T, class P>
+// A block, or a cluster of several, takes rows in turn, with its work and its share of the sums in
+// scratch memory.
+template <class Program, int Pass, class T, class P, int Blocks>
 __global__ void __launch_bounds__(kMostTeamThreads)
     rows_kernel(const __grid_constant__ RowProgram<Program, Pass> call, void* work,
                 RealOf<T>* sums) {
   using AnyRow = Row<Pass, T, P, Program::Parameters::tensors == 0 ? kPackOf<T, Pass> : 1, false>;
   using S = typename AnyRow::S;
   const RowJob& job = call.job;
-  const GpuTeam team{static_cast<int>(blockDim.x), static_cast<int>(threadIdx.x)};
+  const auto team = [] {
+    if constexpr (Blocks > 1) {
+      return ClusterTeam(Blocks);
+    } else {
+      return ClusterTeam::own_block();
+    }
+  }();
+  const auto sync = [&] { Blocks > 1 ? team.sync() : __syncthreads(); };
   let_next_kernel_start();
-  AnyRow row{blockIdx.x, job.width};
-  row.work = work == nullptr
-                 ? shared_memory<S>()
-                 : static_cast<S*>(work) + int64_t{blockIdx.x} * Program::work * job.width;
-  sums += int64_t{blockIdx.x} * Program::Parameters::total * job.width;
+  AnyRow row{blockIdx.x / Blocks, job.width};
+  row.work = work == nullptr ? shared_memory<S>()
+                             : static_cast<S*>(work) + row.index * Program::work * job.width;
+  sums += row.index * Program::Parameters::total * job.width;
   if (Pass > 0) team.each(Program::Parameters::total * job.width, [&](int i) { sums[i] = 0; });
-  __syncthreads();
+  sync();
   TORCHOPS_UNROLL
   for (int n = 0; n < Program::Parameters::tensors; ++n) {
     row.parameters[n] = Reader<S, P>(job.parameters[n]);
     row.sums[n] = sums;
     sums += Program::Parameters::count(n) * job.width;
   }
-  for (; job.rows > row.index; row.index += gridDim.x) {
+  for (; job.rows > row.index; row.index += gridDim.x / Blocks) {
     point_inputs<Program>(job, row);
     point_outputs<Program>(job, row, true);
     call.program(team, row);
-    __syncthreads();
+    sync();
   }
 }
 
@@ -173,30 +180,37 @@ bool try_few_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
                          static_cast<GridTeam::Slot*>(slots.get()));
 }
 
-template <class T, class P, class Program, int Pass>
+template <class T, class P, int Blocks = 1, class Program, int Pass>
 void launch_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
   using R = RealOf<T>;
   constexpr size_t kMostSharedWork = 64 * 1024;
   const RowJob& job = call.job;
+  if constexpr (Blocks == 1 && Program::Parameters::tensors > 0) {
+    constexpr int kWideRow = 8192;
+    if (job.width >= kWideRow && job.rows * 4 <= gpu.multiprocessors && gpu.hopper &&
+        has_hopper_code())
+      return launch_rows<T, P, kLargestCluster>(gpu, call);
+  }
   const int threads = std::max(
       power_of_two_for(job.width / (job.rows > 2 * gpu.multiprocessors ? 4 : 1), kMostTeamThreads),
       kWarp);
   const size_t work_bytes = sizeof(R) * (Pass == 2 ? 2 : 1) * Program::work * job.width;
-  const size_t shared = work_bytes <= kMostSharedWork ? work_bytes : 0;
-  const auto kernel = rows_kernel<Program, Pass, T, P>;
-  const int64_t blocks =
+  const size_t shared = Blocks == 1 && work_bytes <= kMostSharedWork ? work_bytes : 0;
+  const auto kernel = rows_kernel<Program, Pass, T, P, Blocks>;
+  const int64_t teams =
       job.rows <= gpu.multiprocessors
           ? job.rows
           : std::min<int64_t>(job.rows, resident_blocks(gpu, kernel, threads, shared));
   const int64_t size = Pass == 0 ? 0 : int64_t{Program::Parameters::total} * job.width;
-  const auto work = shared == work_bytes ? nullptr : allocate_scratch(gpu, blocks * work_bytes);
-  const auto sums = size == 0 ? nullptr : allocate_scratch(gpu, blocks * size * sizeof(R));
-  launch(gpu, kernel, {blocks, static_cast<unsigned>(threads), shared}, call, work.get(),
-         static_cast<R*>(sums.get()));
+  const auto work = shared == work_bytes ? nullptr : allocate_scratch(gpu, teams * work_bytes);
+  const auto sums = size == 0 ? nullptr : allocate_scratch(gpu, teams * size * sizeof(R));
+  Grid grid{teams * Blocks, static_cast<unsigned>(threads), shared};
+  grid.cluster = Blocks;
+  launch(gpu, kernel, grid, call, work.get(), static_cast<R*>(sums.get()));
   launch(
       gpu, finish_rows_kernel<typename Program::Parameters, R>,
-      {ceil_div(size, kWarp), dim3(kWarp, power_of_two_for(blocks / 8)), 0, 1, /*overlapped=*/true},
-      job, static_cast<const R*>(sums.get()), static_cast<int>(blocks));
+      {ceil_div(size, kWarp), dim3(kWarp, power_of_two_for(teams / 8)), 0, 1, /*overlapped=*/true},
+      job, static_cast<const R*>(sums.get()), static_cast<int>(teams));
 }
 
 }  // namespace detail

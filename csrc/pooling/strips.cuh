@@ -128,8 +128,8 @@ void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body)
       }
       body(type, pack, AnyWindow{}, int{}, uint8_t{});
     };
-    // A few large windows need every thread that they can get.
-    constexpr int64_t kFewWindows = 1 << 15, kLargeWindow = 28;
+    // A few large windows need every thread that they can get, most of all to be searched.
+    constexpr int64_t kFewWindows = FixedForAll ? 1 << 17 : 1 << 15, kLargeWindow = 28;
     const bool few =
         pool.cells() >= kLargeWindow && pool.outer * pool.output_plane() <= kFewWindows;
     pool.inner % kPackSize<T> == 0 && !few ? with_pack(Int<kPackSize<T>>{}) : with_pack(Int<1>{});
