@@ -24,13 +24,19 @@ TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, 
       std::clamp((axis.input + axis.padding - Taps + Stride) / Stride, begin, axis.output);
   for (int64_t window = 0; window < begin; ++window) at_edge(window);
   const int64_t padding = axis.padding;
-  each_overlapping_piece(end - begin, [&](auto size, int64_t first) __attribute__((always_inline)) {
-    const R* cells = input + ((begin + first) * Stride - padding);
-    R* maxima = output + begin + first;
+  const auto reduce = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
+    const R* cells = input + (first * Stride - padding);
+    R* maxima = output + first;
     TORCHOPS_SIMD
-    for (int i = 0; i < decltype(size)::value; ++i)
-      maxima[i] = maximum(cells + i * Stride, Int<Taps>{});
-  });
+    for (int64_t i = 0; i < count; ++i) maxima[i] = maximum(cells + i * Stride, Int<Taps>{});
+  };
+  // The last windows overlap those before, so that none is left to single steps. Where windows
+  // share some of their cells, GCC ends every loop with such steps anyway.
+  constexpr int64_t kPiece = 8;
+  const int64_t count = end - begin;
+  const bool overlaps = (Stride == 1 || Stride == Taps) && count > kPiece && count % kPiece != 0;
+  reduce(begin, overlaps ? count & -kPiece : count);
+  if (overlaps) reduce(end - kPiece, kPiece);
   for (int64_t window = end; window < axis.output; ++window) at_edge(window);
 }
 
