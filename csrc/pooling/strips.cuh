@@ -105,8 +105,9 @@ inline bool is_small(const Pool& pool) {
 }
 
 // Calls body(T{}, Int<V>{}, Window{}, Index{}, Offset{}) with the fastest instance that fits.
-// Without `FixedForAll`, only packs of the narrower types have fixed windows.
-template <bool FixedForAll, class Body>
+// `Forward` has fixed windows for all instances, and the scatter only for packs of the narrower
+// types.
+template <bool Forward, class Body>
 void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body) {
   with_storage(pool.dtype, [&](auto type) {
     using T = decltype(type);
@@ -119,7 +120,7 @@ void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body)
         return ((windows.matches(pool) && (body(type, pack, windows, int{}, uint8_t{}), true)) ||
                 ...);
       };
-      if constexpr (FixedForAll || (sizeof(T) <= 4 && decltype(pack)::value > 1)) {
+      if constexpr (Forward || (sizeof(T) <= 4 && decltype(pack)::value > 1)) {
         if (fixed_windows &&
             tries(FixedWindow<2, 2, 2, 2>{}, FixedWindow<3, 2, 3, 2>{}, FixedWindow<3, 1, 3, 1>{},
                   FixedWindow<1, 1, 2, 2>{}, FixedWindow<1, 1, 3, 2>{})) {
@@ -129,7 +130,7 @@ void with_strip_instance(const Pool& pool, bool fixed_windows, const Body& body)
       body(type, pack, AnyWindow{}, int{}, uint8_t{});
     };
     // A few large windows need every thread that they can get, most of all to be searched.
-    constexpr int64_t kFewWindows = FixedForAll ? 1 << 17 : 1 << 15, kLargeWindow = 28;
+    constexpr int64_t kFewWindows = Forward ? 1 << 17 : 1 << 15, kLargeWindow = 28;
     const bool few =
         pool.cells() >= kLargeWindow && pool.outer * pool.output_plane() <= kFewWindows;
     pool.inner % kPackSize<T> == 0 && !few ? with_pack(Int<kPackSize<T>>{}) : with_pack(Int<1>{});
