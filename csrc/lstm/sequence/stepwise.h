@@ -24,9 +24,8 @@ struct StepBuffers {
   Link recurrent;
   Link projection;  // without weights, the first stage writes its result directly
   Buffer hidden, cell, cell_tangent;
-  bool adds_in_place;   // whether the recurrent products are added to the walk's own, and not kept
-                        // here
-  bool carries_hidden;  // a plain walk needs that buffer only at its ends
+  // A plain walk may add the recurrent products to its own, and needs `hidden` only at its ends.
+  bool adds_in_place, carries_hidden;
 
   // Lays the buffers out in `memory`, and returns their size. Rows are multiples of `alignment`
   // bytes.
@@ -89,18 +88,18 @@ inline int rows_in(const Walk& walk, int phase) {
   return static_cast<int>(rows);
 }
 
-// Calls multiply(link, rows) and advance(phase, stages, rows) in their order.
+// Calls multiply(phase, link, rows) and advance(phase, stages, rows) in their order.
 template <class Multiply, class Advance>
 void walk_by_steps(const Walk& walk, const StepBuffers& buffers, const Multiply& multiply,
                    const Advance& advance) {
   for (int phase = 0; phase <= walk.steps; ++phase) {
     const int rows = rows_in(walk, phase);
-    if (phase > 0) multiply(buffers.recurrent, rows);
+    if (phase > 0) multiply(phase, buffers.recurrent, rows);
     if (walk.weight_hr == nullptr) {
       advance(phase, Stages::both, rows);
     } else {
       advance(phase, Stages::first, rows);
-      multiply(buffers.projection, rows);
+      multiply(phase, buffers.projection, rows);
       advance(phase, Stages::second, rows);
     }
   }
@@ -112,6 +111,8 @@ class RowStep {
   using T = typename Kind::T;
   using R = typename Kind::R;
   using S = typename Kind::S;
+  // The other kinds know at compile time that their buffers are there, and so guard no load.
+  static constexpr bool kMayBePlain = !Kind::dual && !Kind::layer_norm;
 
  public:
   TORCHOPS_INLINE RowStep(const Walk& walk, const StepBuffers& buffers, const Memory& memory,
@@ -125,7 +126,7 @@ class RowStep {
   TORCHOPS_INLINE void operator()(const Team& team, Stages stages) const {
     if (stages != Stages::second) {
       const Link& next = buffers_.projection;
-      Wires wires{reals(buffers_.recurrent.result, !buffers_.adds_in_place),
+      Wires wires{reals(buffers_.recurrent.result, !(kMayBePlain && buffers_.adds_in_place)),
                   target<T>(next.factor, stages != Stages::both),
                   reals(next.result, stages == Stages::both)};
       if constexpr (Kind::backward)
@@ -209,7 +210,8 @@ class RowStep {
   TORCHOPS_INLINE void carry(const Team& team, const Wires& wires) const {
     Carry<Kind, Memory> stage(phase_);
     const int width = phase_.walk.width;
-    Reals state = reals(buffers_.hidden, buffers_.carries_hidden || first_ || last_);
+    Reals state =
+        reals(buffers_.hidden, !kMayBePlain || buffers_.carries_hidden || first_ || last_);
     Ends<Kind, Memory> ends(phase_);
     if (first_) team.each(width, [&](int j) { state.set(j, ends.first_hidden(j)); });
     team.each(width, [&](int j) {

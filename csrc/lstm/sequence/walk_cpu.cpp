@@ -84,7 +84,7 @@ class CpuWalk {
         if (count > 0) body(direction, static_cast<int>(first - origin), static_cast<int>(count));
       }
     };
-    const auto multiply = [&](const Link& link, int rows) {
+    const auto multiply = [&](int /*phase*/, const Link& link, int rows) {
       if (packed_.empty()) return torchops::run(Cpu{}, product_of(walk_, link, rows));
       each_direction(rows, [&](int direction, int row, int count) {
         const MatrixProduct one = product_of(walk_, link, rows).member(direction);

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(Kind::layer_norm ? kNormThreads : kStepThreads
   const int both = walk.directions - 1;
   int slot = V == 1 ? blockIdx.x : blockIdx.x * kStepThreads + threadIdx.x;
   const int rank = V == 1 ? blockDim.x * blockIdx.y + threadIdx.x : by_packs.split(slot);
-  if (slot >> both >= rows) return;
+  if (V > 1 && slot >> both >= rows) return;
   const Track track = Track::of(walk, slot >> both, slot & both);
   if (phase == 0) check_length(walk, track);
   if constexpr (V == 1) {
@@ -102,15 +102,13 @@ void walk_stepwise(const Gpu& gpu, const Walk& walk) {
   const Divisor by_packs(widest);
   const int threads =
       greater(power_of_two_for(widest, Kind::layer_norm ? kNormThreads : kStepThreads), kWarp);
-  int last_phase = 0;
   walk_by_steps(
       walk, buffers,
-      [&](const Link& link, int rows) {
+      [&](int phase, const Link& link, int rows) {
         const MatrixProduct product = product_of(walk, link, rows);
-        buffers.adds_in_place ? add_to_products(gpu, walk, last_phase, product) : run(gpu, product);
+        buffers.adds_in_place ? add_to_products(gpu, walk, phase - 1, product) : run(gpu, product);
       },
       [&](int phase, Stages stages, int rows) {
-        last_phase = phase;
         const int64_t slots = int64_t{rows} * walk.directions;
         Grid grid = pack > 1 ? Grid{ceil_div(slots * widest, kStepThreads), kStepThreads}
                              : Grid{slots, dim3(threads), 0,
