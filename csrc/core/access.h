@@ -11,6 +11,11 @@ struct Input {
   const void* tangent = nullptr;
 };
 
+struct StridedMatrix {
+  const void* data;
+  int64_t row_stride, column_stride;
+};
+
 // The widest access, in bytes, that one GPU thread makes.
 constexpr int kPackBytes = 16;
 

@@ -11,6 +11,12 @@ bool has_many_channels(const Sweep& sweep) {
   return sweep.channels >= kManyChannels && sweep.columns() > 4 * kSmallSweep;
 }
 
+// Whether each of a GPU's threads, which takes a column through the rows, has too little to do.
+bool has_few_rows(const Sweep& sweep) {
+  constexpr int64_t kFewBytes = 8;
+  return sweep.rows * size_of(sweep.dtype) <= kFewBytes;
+}
+
 // An order lists dimensions as `order_in_memory` does.
 c10::DimVector order_of_format(at::IntArrayRef sizes, at::MemoryFormat format) {
   const bool planar = format == at::MemoryFormat::Contiguous;
@@ -137,10 +143,8 @@ void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs) {
 }
 
 bool has_few_odd_rows(const Sweep& sweep) {
-  constexpr int64_t kMostBytes = 8;
-  const int bytes = size_of(sweep.dtype);
-  return sweep.inner > 1 && sweep.rows * bytes <= kMostBytes &&
-         sweep.columns() * bytes % kPackBytes != 0 &&
+  return sweep.inner > 1 && has_few_rows(sweep) &&
+         sweep.columns() * size_of(sweep.dtype) % kPackBytes != 0 &&
          sweep.groups * sweep.rows * sweep.columns() > 8 * kSmallSweep;
 }
 
@@ -180,11 +184,8 @@ void place_input(Sweep& sweep, size_t n, const Tensor& tensor, at::MemoryFormat 
                  Inputs& held) {
   if (!tensor.defined()) return;
   auto placement = placement_of(tensor, format, sweep.columns());
-  // Each of a GPU's threads would have too few bytes to work on.
-  constexpr int64_t kFewBytes = 8;
   if (placement && !placement->spacing.is_dense() && tensor.is_cuda() &&
-      tensor.numel() > kSmallSweep * sweep.rows * sweep.rows &&
-      sweep.rows * tensor.element_size() <= kFewBytes)
+      tensor.numel() > kSmallSweep * sweep.rows * sweep.rows && has_few_rows(sweep))
     placement.reset();
   place(sweep, n, placement ? held.as_is(tensor) : held.dense(tensor, format),
         placement.value_or(Placement{sweep.columns(), {}}));

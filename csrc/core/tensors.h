@@ -23,6 +23,12 @@ inline void* target_of(const Tensor& tensor) {
   return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
 }
 
+// A vector is a single row, and an absent tensor has no data.
+inline StridedMatrix matrix_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {tensor.const_data_ptr(), tensor.stride(0), tensor.stride(-1)};
+}
+
 // Whether the tensor would be contiguous with its last two dimensions swapped, and is not as it is.
 bool has_turned_planes(const Tensor& tensor);
 

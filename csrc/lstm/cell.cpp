@@ -74,20 +74,16 @@ Tensors step(const Tensor& input, const Tensor& hidden, const Tensor& cell, cons
 Tensors small_step(const Tensor& input, const Tensor& hidden, const Tensor& cell,
                    const Tensor& weight_ih, const Tensor& weight_hh, const Tensor& bias_ih,
                    const Tensor& bias_hh, double forget_bias) {
-  const auto matrix = [](const Tensor& x) {
-    return x.defined() ? SmallCell::Matrix{x.const_data_ptr(), x.stride(0), x.stride(-1)}
-                       : SmallCell::Matrix{};
-  };
   const int64_t rows = cell.size(0);
   const auto units = static_cast<int>(cell.size(1));
   Tensors results;
   for (const int width : {units, units, 4 * units})
     results.push_back(at::empty({rows, width}, input.options()));
   run(current_gpu(),
-      SmallCell{dtype_of(input), rows, static_cast<int>(input.size(1)), units, matrix(input),
-                matrix(hidden), matrix(cell), matrix(weight_ih), matrix(weight_hh), matrix(bias_ih),
-                matrix(bias_hh), forget_bias, target_of(results[0]), target_of(results[1]),
-                target_of(results[2])});
+      SmallCell{dtype_of(input), rows, static_cast<int>(input.size(1)), units, matrix_of(input),
+                matrix_of(hidden), matrix_of(cell), matrix_of(weight_ih), matrix_of(weight_hh),
+                matrix_of(bias_ih), matrix_of(bias_hh), forget_bias, target_of(results[0]),
+                target_of(results[1]), target_of(results[2])});
   return results;
 }
 
@@ -117,18 +113,17 @@ Tensor joined_gates(const Tensor& input, const Tensor& hidden, const Tensor& wei
   const auto depth = static_cast<int>(joined_depth(input, hidden));
   const auto join = [&](const Tensor& left, const Tensor& right, const Tensor& last, bool ones) {
     const auto block = [](const Tensor& x) {
-      return JoinedFactors::Block{x.const_data_ptr(), x.stride(0), x.stride(1),
-                                  static_cast<int>(x.size(1))};
+      return JoinedFactors::Block{matrix_of(x), static_cast<int>(x.size(1))};
     };
     Tensor factor = at::empty({left.size(0), depth}, left.options());
-    run(current_gpu(), JoinedFactors{dtype_of(left),
-                                     left.size(0),
-                                     depth,
-                                     {block(left), block(right),
-                                      last.defined() ? block(last.unsqueeze(1))
-                                                     : JoinedFactors::Block{nullptr, 0, 0, 1}},
-                                     ones,
-                                     target_of(factor)});
+    run(current_gpu(),
+        JoinedFactors{dtype_of(left),
+                      left.size(0),
+                      depth,
+                      {block(left), block(right),
+                       last.defined() ? block(last.unsqueeze(1)) : JoinedFactors::Block{{}, 1}},
+                      ones,
+                      target_of(factor)});
     return factor;
   };
   return join(input, hidden, {}, true).mm(join(weight_ih, weight_hh, bias_ih, false).t());

@@ -9,9 +9,8 @@ namespace torchops {
 // Sets blocks of columns side by side, and fills whole packs with zeros. The target is dense, and
 // has fewer than 2^31 elements.
 struct JoinedFactors {
-  struct Block {
-    const void* data;  // null reads as zeros
-    int64_t row_stride, column_stride;
+  // Null data reads as zeros.
+  struct Block : StridedMatrix {
     int columns;
   };
 

@@ -35,10 +35,6 @@ const Tensor& check_quarters(const Tensors& quarters) {
 // Of large tensors on a CPU, ATen's copies already run at the speed of memory.
 bool suits_aten(const Tensor& whole) { return whole.is_cpu() && whole.numel() > kGrain; }
 
-void move(const Tensor& whole, const Sweep& sweep) {
-  run_on_device_of(whole, MapSweep<MoveQuarters>{{}, sweep});
-}
-
 Sweep sweep_over_quarter(const Tensor& whole) {
   return {dtype_of(whole), 1, whole.numel() / whole.size(-1), 1, whole.size(-1) / 4};
 }
@@ -68,7 +64,7 @@ void split_into(const Tensors& quarters, const Tensor& whole) {
     sweep.spacings[n] = placement.spacing;
     sweep.outputs[n] = {target_of(quarters[n]), sweep.inner};
   }
-  move(whole, sweep);
+  run_on_device_of(whole, MapSweep<MoveQuarters>{{}, sweep});
 }
 
 void concat_into(Tensor& whole, const Tensors& quarters) {
@@ -83,7 +79,7 @@ void concat_into(Tensor& whole, const Tensors& quarters) {
     place_input(sweep, n, quarters[n], at::MemoryFormat::Contiguous, held);
     sweep.outputs[n] = {advance(target_of(whole), sweep.dtype, n * sweep.inner), whole.size(-1)};
   }
-  move(whole, sweep);
+  run_on_device_of(whole, MapSweep<MoveQuarters>{{}, sweep});
 }
 
 Tensors split_wanted(const Tensor& x, int64_t wanted) {

@@ -8,16 +8,11 @@ namespace torchops {
 
 // The results are dense, and not empty.
 struct SmallCell {
-  struct Matrix {
-    const void* data;
-    int64_t row_stride, column_stride;
-  };
-
   DType dtype;
   int64_t rows;
   int features, units;
-  Matrix input, hidden, cell, weight_ih, weight_hh;
-  Matrix bias_ih, bias_hh;  // single rows, which may be null
+  StridedMatrix input, hidden, cell, weight_ih, weight_hh;
+  StridedMatrix bias_ih, bias_hh;  // single rows, which may be null
   double forget_bias;
   void* next_cell;
   void* next_hidden;

@@ -9,13 +9,12 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class T>
-__device__ __forceinline__ const T* row_of(const SmallCell::Matrix& matrix, int64_t row) {
+__device__ __forceinline__ const T* row_of(const StridedMatrix& matrix, int64_t row) {
   return static_cast<const T*>(matrix.data) + row * matrix.row_stride;
 }
 
 template <class T>
-__device__ __forceinline__ RealOf<T> entry(const SmallCell::Matrix& matrix, int64_t row,
-                                           int column) {
+__device__ __forceinline__ RealOf<T> entry(const StridedMatrix& matrix, int64_t row, int column) {
   return matrix.data == nullptr ? 0 : widen(row_of<T>(matrix, row)[column * matrix.column_stride]);
 }
 
@@ -30,8 +29,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row = team / args.units * 4 + lane % 4;
   // sums[i] is for the own row of the lane that is i away.
   R sums[4][4] = {};
-  const auto multiply = [&](const SmallCell::Matrix& x, const SmallCell::Matrix& weight,
-                            int depth) {
+  const auto multiply = [&](const StridedMatrix& x, const StridedMatrix& weight, int depth) {
     const T* rows[4];
     const T* weights[4];
     TORCHOPS_UNROLL

@@ -27,12 +27,13 @@ Network checked(const Tensor& left, const Tensor& right, const Tensor& tensor, c
 bool suits_cublas(const Network& network) {
   constexpr double kLeastProducts = 1 << 27;
   const Tensor& left = network.leaves;
-  const bool exact =
+  // Types whose products cuBLAS keeps as accurate as docs/operators.md promises.
+  const bool accurate =
       left.scalar_type() == at::kDouble || (left.element_size() == 2 && network.tensor.defined()) ||
       (left.scalar_type() == at::kFloat &&
        at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
            at::Float32Precision::TF32);
-  if (!left.is_cuda() || !exact || suits_units(network)) return false;
+  if (!left.is_cuda() || !accurate || suits_units(network)) return false;
   const auto known = [](const SymInt& size) {
     return static_cast<double>(size.maybe_as_int().value_or(0));
   };
@@ -61,14 +62,11 @@ Tensor narrow_compose(const Tensor& left, const Tensor& right, const Tensor& ten
   Tensor output = empty(left.sym_sizes(), left.options());
 #ifdef TORCHOPS_WITH_CUDA
   if (output.is_meta() || output.numel() == 0) return output;
-  const auto children = [](const Tensor& x) {
-    return NarrowCompose::Children{x.const_data_ptr(), x.stride(0), x.stride(1)};
-  };
   Inputs inputs;
   run(current_gpu(),
       NarrowCompose{dtype_of(left), dtype_of(bias), left.size(0), static_cast<int>(left.size(1)),
-                    children(left), children(right), inputs.aligned(tensor), inputs.aligned(weight),
-                    inputs.dense(bias), target_of(output)});
+                    matrix_of(left), matrix_of(right), inputs.aligned(tensor),
+                    inputs.aligned(weight), inputs.dense(bias), target_of(output)});
 #endif
   return output;
 }

@@ -2,8 +2,8 @@
 // exactly, so the whole of it is one launch at float32's accuracy.
 #pragma once
 
+#include "core/access.h"
 #include "core/device.h"
-#include "core/scalar.h"
 
 namespace torchops {
 
@@ -11,15 +11,10 @@ namespace torchops {
 struct NarrowCompose {
   static constexpr int kMostUnits = 128;  // that fit the shared memory of every GPU
 
-  struct Children {
-    const void* data;
-    int64_t row_stride, column_stride;
-  };
-
   DType dtype, bias_dtype;
   int64_t rows;
   int size;
-  Children left, right;
+  StridedMatrix left, right;
   const void* tensor;
   const void* weight;
   const void* bias;  // may be null
