@@ -29,23 +29,18 @@ TORCHOPS_INLINE void assign(Half& target, const Half& source) { target.bits = so
 template <class From, class To>
 void convert_rows(const From* source, int64_t source_stride, To* target, int64_t target_stride,
                   int64_t rows, int64_t width) {
-  with_bound<1, 4, 16>(width < 4    ? 1
-                       : width < 16 ? 4
-                                    : 16,
-                       [&](auto bound) {
-                         vectorized([=](auto /*bytes*/) {
-                           constexpr int kPiece = decltype(bound)::value;
-                           for (int64_t row = 0; row < rows; ++row) {
-                             for (int64_t start = 0; start < width; start += kPiece) {
-                               const int64_t first = lesser<int64_t>(start, width - kPiece);
-                               const From* from = source + row * source_stride + first;
-                               To* to = target + row * target_stride + first;
-                               TORCHOPS_SIMD
-                               for (int i = 0; i < kPiece; ++i) assign(to[i], from[i]);
-                             }
-                           }
-                         });
-                       });
+  with_piece_size(width, [&](auto piece) {
+    vectorized([=](auto /*bytes*/) {
+      for (int64_t row = 0; row < rows; ++row) {
+        each_overlapping_piece(piece, 0, width, [=](auto size, int64_t first) {
+          const From* from = source + row * source_stride + first;
+          To* to = target + row * target_stride + first;
+          TORCHOPS_SIMD
+          for (int i = 0; i < decltype(size)::value; ++i) assign(to[i], from[i]);
+        });
+      }
+    });
+  });
 }
 
 template <class From, class To>

@@ -7,6 +7,7 @@
 
 #include "core/access.h"
 #include "core/device.h"
+#include "core/math.h"
 #include "core/simd.h"
 
 // Precedes a loop whose iterations do not depend on each other.
@@ -68,52 +69,85 @@ void vectorized_ranges(int64_t count, int64_t cost, const Body& body) {
   });
 }
 
-// Calls body(Int<size>, first) for pieces that cover [0, count). The last overlaps the one before,
-// so that none is left to a scalar loop; the body must not mind.
+// The reals in a vector, or else the shortest piece of several.
+template <class R, int Bytes>
+constexpr int kPieceLanes = std::max<int>(Bytes / sizeof(R), 4);
+
+// Calls body(Int<size>) with the longest piece that `count` elements fill. Arrays stay in registers
+// only if `Most` is no more than a vector's lanes.
+template <int Most = 16, class Body>
+TORCHOPS_INLINE void with_piece_size(int64_t count, const Body& body) {
+  if constexpr (Most < 4) {
+    body(Int<1>{});
+  } else {
+    count >= Most ? body(Int<Most>{}) : with_piece_size<Most / 2>(count, body);
+  }
+}
+
+// Calls body(size, first) for pieces that cover [begin, end). The last overlaps the one before, so
+// that none is left to a scalar loop; the body must not mind.
+template <int Size, class Body>
+TORCHOPS_INLINE void each_overlapping_piece(Int<Size> size, int64_t begin, int64_t end,
+                                            const Body& body) {
+  for (int64_t start = begin; start < end; start += Size)
+    body(size, lesser<int64_t>(start, end - Size));
+}
+
+// The same for [0, count), with the longest pieces that fit.
 template <class Body>
 TORCHOPS_INLINE void each_overlapping_piece(int64_t count, const Body& body) {
-  const auto cover = [&](auto size) __attribute__((always_inline)) {
-    for (int64_t start = 0; start < count; start += size)
-      body(size, lesser<int64_t>(start, count - size));
-  };
-  count >= 16  ? cover(Int<16>{})
-  : count >= 8 ? cover(Int<8>{})
-  : count >= 4 ? cover(Int<4>{})
-               : cover(Int<1>{});
+  with_piece_size(count, [&](auto size) __attribute__((always_inline)) {
+    each_overlapping_piece(size, 0, count, body);
+  });
+}
+
+// Whether a lane lies past the first `repeated`, whose type is as wide as the vector's elements.
+template <class Lane>
+TORCHOPS_INLINE bool is_lane_new(int lane, Lane repeated) {
+  if constexpr (std::is_same_v<Lane, Int<0>>) {
+    return true;
+  } else {
+    static constexpr Lane kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return kNumbers[lane] >= repeated;
+  }
 }
 
 // Adds body(i, terms)'s N terms to `sums`, for i in [0, count). A fixed number of running sums per
 // term lets the loop vectorise without the compiler's licence to reorder. The body must
-// take i in the type of `count`: narrowing it would turn its loads into gathers.
-template <class Index, class S, int N, class Body>
+// take i in the type of `count`: narrowing it would turn its loads into gathers. If it is
+// `Repeatable`, the last vector overlaps the one before, and adds only what is new.
+template <bool Repeatable = false, class Index, class S, int N, class Body>
 TORCHOPS_INLINE void add_terms(Index count, S (&sums)[N], const Body& body) {
   using R = PartOf<S>;
-  using Narrow = Simd<R, 16>;
+  using Lane = typename Simd<R, 16>::Lane;
   constexpr Index kRun = 1024;  // bounds the rounding error of a running sum
   Index i = 0;
   const auto add_vectors = [&](auto width) __attribute__((always_inline)) {
     constexpr int kLanes = width;
     while (i <= count - kLanes) {
       R running[N][kParts<S>][kLanes] = {};
-      for (const Index end = i + lesser<Index>(kRun, count - i); i <= end - kLanes; i += kLanes) {
+      const auto add_vector = [&](Index first, auto repeated) __attribute__((always_inline)) {
         TORCHOPS_SIMD
         for (int lane = 0; lane < kLanes; ++lane) {
+          const bool is_new = is_lane_new(lane, repeated);
           S terms[N];
-          body(i + lane, terms);
+          body(first + lane, terms);
           TORCHOPS_UNROLL
           for (int n = 0; n < N; ++n) {
-            running[n][0][lane] += primal(terms[n]);
-            if constexpr (kIsDual<S>) running[n][1][lane] += leading(terms[n]);
+            running[n][0][lane] += either(is_new, primal(terms[n]), R{0});
+            if constexpr (kIsDual<S>)
+              running[n][1][lane] += either(is_new, leading(terms[n]), R{0});
           }
         }
-      }
-      const auto total = [](const R* lanes) {
-        auto sum = Narrow::load(lanes);
-        TORCHOPS_UNROLL
-        for (int lane = Narrow::lanes; lane < kLanes; lane += Narrow::lanes)
-          sum += Narrow::load(lanes + lane);
-        return Narrow::sum(sum);
       };
+      for (const Index end = i + lesser<Index>(kRun, count - i); i <= end - kLanes; i += kLanes)
+        add_vector(i, Int<0>{});
+      if (Repeatable && i < count && i > count - kLanes) {
+        add_vector(count - kLanes, static_cast<Lane>(kLanes - (count - i)));
+        i = count;
+      }
+      using Wide = Simd<R, kLanes * sizeof(R)>;
+      const auto total = [](const R* lanes) { return Wide::sum(Wide::load(lanes)); };
       TORCHOPS_UNROLL
       for (int n = 0; n < N; ++n)
         sums[n] += make_scalar<S>(total(running[n][0]), total(running[n][kParts<S> - 1]));

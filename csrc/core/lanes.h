@@ -1,5 +1,5 @@
-// A few adjacent elements as reals, inside a `vectorized` body. Compilers vectorise no conversion
-// of float16 in hardware, so loops over that type take their elements through these.
+// A few adjacent elements as reals, inside a `vectorized` body. GCC 12 vectorises no conversion of
+// float16 in hardware, and converts a few bfloat16 values in vectors of half the width.
 #pragma once
 
 #include "core/cpu.h"
@@ -11,47 +11,86 @@
 namespace torchops {
 
 // What one conversion takes at most.
-constexpr int kHalfLanes = 16;
+constexpr int kMostLanes = 16;
 
 namespace detail {
 
 #ifdef __x86_64__
-// Every processor with AVX2 has these instructions.
-template <int N>
-__attribute__((target("avx,f16c"))) inline void convert_f16c(const Half* source, float* target) {
-  const auto* halves = reinterpret_cast<const __m128i*>(source);
+// Every processor with AVX2 also has F16C.
+template <int N, class T>
+__attribute__((target("avx2,f16c"))) inline void convert_avx2(const T* source, float* target) {
+  constexpr bool kHalf = std::is_same_v<T, Half>;
+  const auto* packed = reinterpret_cast<const __m128i*>(source);
   if constexpr (N == 1) {
-    *target = _cvtsh_ss(source->bits);
+    *target = kHalf ? _cvtsh_ss(source->bits) : widen(*source);
   } else if constexpr (N == 4) {
-    _mm_storeu_ps(target, _mm_cvtph_ps(_mm_loadl_epi64(halves)));
+    const __m128i bits = _mm_loadl_epi64(packed);
+    _mm_storeu_ps(target, kHalf ? _mm_cvtph_ps(bits)
+                                : _mm_castsi128_ps(_mm_slli_epi32(_mm_cvtepu16_epi32(bits), 16)));
   } else {
-    _mm256_storeu_ps(target, _mm256_cvtph_ps(_mm_loadu_si128(halves)));
-    if constexpr (N > 8) convert_f16c<N - 8>(source + 8, target + 8);
+    const __m128i bits = _mm_loadu_si128(packed);
+    _mm256_storeu_ps(
+        target, kHalf ? _mm256_cvtph_ps(bits)
+                      : _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16)));
+    if constexpr (N > 8) convert_avx2<N - 8>(source + 8, target + 8);
   }
 }
 
-template <int N>
-__attribute__((target("avx,f16c"))) inline void convert_f16c(const float* source, Half* target) {
-  auto* halves = reinterpret_cast<__m128i*>(target);
+// As bfloat16, each in a lane of 32 bits.
+template <class Vector>
+TORCHOPS_INLINE void round_lanes(const float* source, Vector& rounded) {
+  constexpr int kLanes = sizeof(Vector) / sizeof(float);
+  uint32_t bits[kLanes];
+  TORCHOPS_SIMD
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = bfloat16_bits(source[lane]);
+  memcpy(&rounded, bits, sizeof(Vector));
+}
+
+template <int N, class T>
+__attribute__((target("avx2,f16c"))) inline void convert_avx2(const float* source, T* target) {
+  constexpr bool kHalf = std::is_same_v<T, Half>;
+  auto* packed = reinterpret_cast<__m128i*>(target);
   if constexpr (N == 1) {
-    target->bits = _cvtss_sh(*source, _MM_FROUND_TO_NEAREST_INT);
+    target->bits = kHalf ? _cvtss_sh(*source, _MM_FROUND_TO_NEAREST_INT) : narrow<T>(*source).bits;
   } else if constexpr (N == 4) {
-    _mm_storel_epi64(halves, _mm_cvtps_ph(_mm_loadu_ps(source), _MM_FROUND_TO_NEAREST_INT));
+    __m128i rounded;
+    round_lanes(source, rounded);
+    _mm_storel_epi64(packed, kHalf ? _mm_cvtps_ph(_mm_loadu_ps(source), _MM_FROUND_TO_NEAREST_INT)
+                                   : _mm_packus_epi32(rounded, rounded));
   } else {
-    _mm_storeu_si128(halves, _mm256_cvtps_ph(_mm256_loadu_ps(source), _MM_FROUND_TO_NEAREST_INT));
-    if constexpr (N > 8) convert_f16c<N - 8>(source + 8, target + 8);
+    __m256i rounded;
+    round_lanes(source, rounded);
+    _mm_storeu_si128(packed,
+                     kHalf ? _mm256_cvtps_ph(_mm256_loadu_ps(source), _MM_FROUND_TO_NEAREST_INT)
+                           : _mm_packus_epi32(_mm256_castsi256_si128(rounded),
+                                              _mm256_extracti128_si256(rounded, 1)));
+    if constexpr (N > 8) convert_avx2<N - 8>(source + 8, target + 8);
   }
 }
 
-__attribute__((target("avx512f"))) inline void convert_avx512(const Half* source, float* target) {
-  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
-  _mm512_storeu_ps(target, _mm512_maskz_cvtph_ps(0xffff, halves));
+// GCC warns of the forms without a mask, whose unused operand it leaves undefined.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+template <class T>
+__attribute__((target("avx512f"))) inline void convert_avx512(const T* source, float* target) {
+  const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
+  if constexpr (std::is_same_v<T, Half>) {
+    _mm512_storeu_ps(target, _mm512_maskz_cvtph_ps(kAllLanes, bits));
+  } else {
+    const __m512i spread = _mm512_maskz_cvtepu16_epi32(kAllLanes, bits);
+    _mm512_storeu_ps(target, _mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAllLanes, spread, 16)));
+  }
 }
 
-__attribute__((target("avx512f"))) inline void convert_avx512(const float* source, Half* target) {
-  const __m256i halves =
-      _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(source), _MM_FROUND_TO_NEAREST_INT);
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), halves);
+template <class T>
+__attribute__((target("avx512f"))) inline void convert_avx512(const float* source, T* target) {
+  __m512i rounded;
+  round_lanes(source, rounded);
+  _mm256_storeu_si256(
+      reinterpret_cast<__m256i*>(target),
+      std::is_same_v<T, Half>
+          ? _mm512_maskz_cvtps_ph(kAllLanes, _mm512_loadu_ps(source), _MM_FROUND_TO_NEAREST_INT)
+          : _mm512_maskz_cvtepi32_epi16(kAllLanes, rounded));
 }
 #endif
 
@@ -61,10 +100,9 @@ __attribute__((target("avx512f"))) inline void convert_avx512(const float* sourc
 template <int N, int Bytes, class From, class To>
 TORCHOPS_INLINE void convert_lanes(Int<Bytes> /*bytes*/, const From* source, To* target) {
 #ifdef __x86_64__
-  if constexpr (Bytes > 16 && (std::is_same_v<void(From, To), void(Half, float)> ||
-                               std::is_same_v<void(From, To), void(float, Half)>)) {
-    if constexpr (Bytes == 64 && N == kHalfLanes) return detail::convert_avx512(source, target);
-    return detail::convert_f16c<N>(source, target);
+  if constexpr (Bytes > 16 && sizeof(From) + sizeof(To) == sizeof(Half) + sizeof(float)) {
+    if constexpr (Bytes == 64 && N == kMostLanes) return detail::convert_avx512(source, target);
+    return detail::convert_avx2<N>(source, target);
   }
 #endif
   TORCHOPS_SIMD

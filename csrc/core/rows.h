@@ -3,8 +3,8 @@
 // A Program has Inputs, Parameters and Outputs, as Parts in units of the job's width, `work` such
 // units of scalars for itself, and operator()(team, row). One without parameters says how many
 // `forward_inputs` it has. A team offers each(count, body), sum(count, sums, body),
-// largest(count, body) and leads(). One for a program with work also offers sync(), and one whose
-// rows have spare work, cover(count, body).
+// largest(count, body) and leads(). One for a program with work also offers sync(). One whose rows
+// are complete offers cover and sum_covering, which may call the body twice for an index.
 #pragma once
 
 #include "core/pointwise.h"
@@ -108,7 +108,10 @@ struct Row {
   TORCHOPS_INLINE S sum(const Team& team, int count, const Term& term,
                         const Sources&... sources) const {
     S total[1] = {};
-    if constexpr (V == 1) {
+    if constexpr (Complete) {
+      team.sum_covering(count, total,
+                        [&](auto i, S(&terms)[1]) { terms[0] = term(sources[i]...); });
+    } else if constexpr (V == 1) {
       team.sum(count, total, [&](auto i, S(&terms)[1]) { terms[0] = term(sources[i]...); });
     } else {
       each_piece(team, count, [&](auto size, int i) {
@@ -141,6 +144,8 @@ struct Row {
                            const Sources&... sources) const {
     T* target = outputs[output];
     if (target == nullptr) return;
+    if constexpr (Complete)
+      return team.cover(width, [&](auto i) { put(target[i], leading(value(sources[i]...))); });
     each_piece(team, width, [&](auto size, auto i) {
       S results[size];
       visit<size>(i, [&](int v, const auto&... x) { results[v] = value(x...); }, sources...);

@@ -27,18 +27,29 @@ struct VectorTeam {
     add_terms(count, sums, body);
   }
 
+  template <class S, int N, class Body>
+  static TORCHOPS_INLINE void sum_covering(int count, S (&sums)[N], const Body& body) {
+    add_terms<true>(count, sums, body);
+  }
+
   template <class R, class Body>
   static TORCHOPS_INLINE R largest(int count, const Body& body) {
-    constexpr int kLanes = 16;
-    R lanes[kLanes];
-    std::fill_n(lanes, kLanes, -infinity<R>());
-    each_overlapping_piece(count, [&](auto size, int64_t first) __attribute__((always_inline)) {
-      each(size, [&](int lane) { lanes[lane] = greater(lanes[lane], body(first + lane)); });
+    R best = -infinity<R>();
+    with_piece_size(count, [&](auto size) __attribute__((always_inline)) {
+      using Narrow = Simd<R, 16>;
+      constexpr int kLanes = decltype(size)::value;
+      R lanes[kLanes];
+      each(kLanes, [&](int lane) { lanes[lane] = best; });
+      each_overlapping_piece(
+          size, 0, count, [&](auto /*size*/, int64_t first) __attribute__((always_inline)) {
+            each(kLanes, [&](int lane) { lanes[lane] = greater(lanes[lane], body(first + lane)); });
+          });
+      if constexpr (kLanes == 1)
+        best = lanes[0];
+      else
+        best = Narrow::template fold<kLanes>(lanes, [](auto a, auto b) { return b > a ? b : a; });
     });
-    TORCHOPS_UNROLL
-    for (int half = kLanes / 2; half > 0; half /= 2)
-      each(half, [&](int lane) { lanes[lane] = greater(lanes[lane], lanes[lane + half]); });
-    return lanes[0];
+    return best;
   }
 
   static void sync() {}

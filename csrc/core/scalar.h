@@ -99,15 +99,19 @@ TORCHOPS_INLINE float widen(const Half& x) {
 #endif
 }
 
+TORCHOPS_INLINE uint32_t bfloat16_bits(float x) {
+  const auto bits = bit_cast<uint32_t>(x);
+  const uint32_t rounded = (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
+  return (bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : rounded;
+}
+
 TORCHOPS_INLINE BFloat16 to_bfloat16(float x) {
 #ifdef __CUDA_ARCH__
   BFloat16 result;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
   return result;
 #else
-  const auto bits = bit_cast<uint32_t>(x);
-  const uint32_t rounded = (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
-  return {static_cast<uint16_t>((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : rounded)};
+  return {static_cast<uint16_t>(bfloat16_bits(x))};
 #endif
 }
 

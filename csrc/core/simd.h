@@ -42,6 +42,24 @@ struct Simd {
     }
   }
 
+  // Joins N elements, a multiple of the lanes, by an operation on vectors and on reals.
+  template <int N, class Operation>
+  static TORCHOPS_INLINE R fold(const R* data, const Operation& operation) {
+    Vector parts[N / lanes];
+    TORCHOPS_UNROLL
+    for (int n = 0; n < N / lanes; ++n) parts[n] = load(data + n * lanes);
+    const auto halve = [&](auto& items, auto count) __attribute__((always_inline)) {
+      TORCHOPS_UNROLL
+      for (int n = count - 1; n > 0; --n)
+        items[(n - 1) / 2] = operation(items[(n - 1) / 2], items[n]);
+    };
+    halve(parts, N / lanes);
+    R reals[lanes];
+    store(reals, parts[0]);
+    halve(reals, lanes);
+    return reals[0];
+  }
+
   // sums[i] += Σ_step a[i·a_row + step·a_step] · (the vector at b + step·b_step)
   template <int Rows>
   static TORCHOPS_INLINE void multiply_add(const R* a, int64_t a_row, int64_t a_step, const R* b,

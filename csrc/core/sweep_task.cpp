@@ -60,19 +60,55 @@ int64_t streamed_run(const Sweep& sweep, const SweepOperands& counts) {
                     cached_run(counts), absent ? kLongestWithAbsent : kLongest);
 }
 
+// Spreading parameters out pays only where many rows of small planes share them.
+bool has_large_planes(const Sweep& sweep, const SweepOperands& counts) {
+  constexpr int64_t kLargePlane = 128, kLeastColumns = 512;
+  return counts.parameters > 0 && sweep.columns() >= kLeastColumns &&
+         sweep.inner >= std::clamp<int64_t>(sweep.rows * kMostLanes / 2, kMostLanes, kLargePlane);
+}
+
+// Moves a cut between two runs to the edge of its plane, if less than a vector lies between them.
+int64_t near_edge(int64_t column, int64_t inner) {
+  const int64_t within = column % inner;
+  return within < kMostLanes           ? column - within
+         : inner - within < kMostLanes ? column - within + inner
+                                       : column;
+}
+
+int64_t even_tile(int64_t columns, int64_t most) {
+  return columns <= most ? columns : round_up(ceil_div(columns, ceil_div(columns, most)), 16);
+}
+
+CpuTiling tiling_of(const Sweep& sweep, int64_t tile, int64_t merged_rows) {
+  constexpr int64_t kTasks = 32;
+  const int64_t others = sweep.groups * ceil_div(sweep.columns(), tile);
+  const int64_t runs = std::max(ceil_div(sweep.rows / merged_rows, ceil_div(kTasks, others)),
+                                kGrain / (merged_rows * tile));
+  const int64_t task_rows = std::min(std::min(runs, kMostRuns) * merged_rows, sweep.rows);
+  return {merged_rows, task_rows, PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows))};
+}
+
 }  // namespace
 
 CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool staged) {
-  constexpr int64_t kTasks = 32;
   const int64_t columns = sweep.columns();
+  const bool halves = sweep.dtype == DType::float16;
+  const bool readable =
+      sweep.has_dense_columns() && !(halves && instruction_set() == InstructionSet::baseline);
+  if (has_large_planes(sweep, counts)) {
+    // Runs that need no arrays end only to bound the rounding error of their sums.
+    constexpr int64_t kWidestTile = 1 << 15, kDirectRun = 4096;
+    CpuTiling tiling = tiling_of(sweep, even_tile(columns, kWidestTile), 1);
+    tiling.in_place = readable;
+    const SweepOperands in_arrays{counts.inputs, staged ? 2 : 0, counts.outputs, 0};
+    tiling.plane_run = readable && !staged ? kDirectRun : cached_run(in_arrays);
+    return tiling;
+  }
   const auto whole = [&](const auto& operand) {
     return operand.data == nullptr || operand.pitch == columns;
   };
   const bool dense_outputs = std::all_of(sweep.outputs, std::end(sweep.outputs), whole);
   const bool dense = dense_outputs && std::all_of(sweep.inputs, std::end(sweep.inputs), whole);
-  const bool halves = sweep.dtype == DType::float16;
-  const bool readable =
-      sweep.has_dense_columns() && !(halves && instruction_set() == InstructionSet::baseline);
   // What is read past a row's end must lie inside the tensor.
   const auto rises = [&](const auto& input) {
     return input.data == nullptr || input.pitch >= columns;
@@ -84,45 +120,43 @@ CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool st
   const bool streams =
       !staged && counts.parameters == 0 && readable && (sweep.rows == 1 || (row_by_row && !halves));
   const int64_t run = streams ? streamed_run(sweep, counts) : cached_run(counts);
-  const int64_t tile =
-      columns <= run ? columns : round_up(ceil_div(columns, ceil_div(columns, run)), 16);
   int64_t merged = dense || row_by_row || columns <= kWidestGathered
                        ? std::clamp<int64_t>(run / columns, 1, sweep.rows)
                        : 1;
-  const int64_t fills_vectors = kHalfLanes / std::gcd<int64_t>(columns, kHalfLanes);
+  const int64_t fills_vectors = kMostLanes / std::gcd<int64_t>(columns, kMostLanes);
   if (halves && merged > fills_vectors) merged -= merged % fills_vectors;
-  const int64_t others = sweep.groups * ceil_div(columns, tile);
-  const int64_t runs =
-      std::max(ceil_div(sweep.rows / merged, ceil_div(kTasks, others)), kGrain / (merged * tile));
-  const int64_t task_rows = std::min(std::min(runs, kMostRuns) * merged, sweep.rows);
-  const bool in_place = readable && (dense || row_by_row || merged == 1);
-  return {merged,
-          task_rows,
-          PartialSums(sweep, tile, ceil_div(sweep.rows, task_rows)),
-          in_place,
-          row_by_row && merged > 1,
-          streams};
+  CpuTiling tiling = tiling_of(sweep, even_tile(columns, run), merged);
+  tiling.row_by_row = row_by_row && merged > 1 && (!halves || fills_vectors == 1);
+  tiling.in_place = readable && (dense || tiling.row_by_row || merged == 1);
+  tiling.streams = streams;
+  return tiling;
 }
 
 template <class R>
 SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const SweepOperands& counts)
-    : sweep_(sweep),
-      tiling_(tiling),
-      counts_(counts),
-      length_(tiling.merged_rows * tiling.partials.tile_columns) {
+    : sweep_(sweep), tiling_(tiling), counts_(counts) {
+  const int64_t tile = tiling.partials.tile_columns;
+  const bool by_planes = tiling.plane_run > 0;
+  length_ = by_planes ? tile / sweep.inner + 2 : tiling.merged_rows * tile;
+  const int64_t run = by_planes ? std::min(tiling.plane_run, tile) + 2 * kMostLanes : length_;
   // The odd pitch keeps the arrays from sharing cache sets.
-  const int64_t pitch = round_up(length_, 32) + kRepeated;
-  arrays_.resize(pitch * (counts.parameters + counts.sums + (tiling.streams ? 0 : 3)));
+  const auto pitch = [](int64_t length) { return round_up(length, 32) + kRepeated; };
+  const int orders = tiling.streams ? 0 : 3;
+  arrays_.resize(pitch(length_) * (counts.parameters + counts.sums) + pitch(run) * orders);
   R* next = arrays_.data();
-  const auto take = [&](R** arrays, int count) {
-    for (int i = 0; i < count; ++i, next += pitch) arrays[i] = next;
+  const auto take = [&](R** arrays, int count, int64_t length) {
+    for (int i = 0; i < count; ++i, next += pitch(length)) arrays[i] = next;
   };
-  take(parameters, counts.parameters);
-  take(sums, counts.sums);
-  take(derivatives, tiling.streams ? 0 : 3);
-  constexpr int64_t kPiece = kLongestRun / kMostPieces;
-  const bool shares = counts.parameters > 0 && sweep.inner >= 4 * kPiece && tiling.merged_rows == 1;
-  piece_length = covered_length = shares ? kPiece : length_;
+  take(parameters, counts.parameters, length_);
+  take(sums, counts.sums, length_);
+  take(derivatives, orders, run);
+  planes.inner = by_planes ? sweep.inner : 0;
+  row_length = covered_length = length_;
+  if (!tiling.row_by_row) return;
+  row_length = sweep.columns();
+  covered_length = round_up(row_length, kShortVectorBytes / size_of(sweep.dtype));
+  for (int n = 0; n < counts.inputs; ++n)
+    gaps[n] = sweep.inputs[n].data == nullptr ? 0 : sweep.inputs[n].pitch - row_length;
 }
 
 template <class R>
@@ -134,16 +168,32 @@ void SweepTask<R>::run(int64_t task, R* partials, const Loop& prepare, const Loo
   const int64_t width = sweep_.columns();
   const int64_t first = tile * layout.tile_columns;
   const int64_t columns = std::min(layout.tile_columns, width - first);
-  if (spread_for_ != task / layout.splits) spread_parameters(group, first, columns, prepare);
-  spread_for_ = task / layout.splits;
+  if (loaded_for_ != task / layout.splits) load_parameters(group, first, columns, prepare);
+  loaded_for_ = task / layout.splits;
   for (int n = 0; n < counts_.sums; ++n) std::fill_n(sums[n], length_, 0);
 
-  const int64_t end = std::min((split + 1) * tiling_.task_rows, sweep_.rows);
-  for (int64_t row = split * tiling_.task_rows; row < end; row += tiling_.merged_rows)
-    run_rows(group * sweep_.rows + row, std::min(tiling_.merged_rows, end - row), first, columns,
-             loop);
+  const int64_t top = group * sweep_.rows + split * tiling_.task_rows;
+  const int64_t end = std::min(top + tiling_.task_rows, (group + 1) * sweep_.rows);
+  for (int64_t row = top; row < end; row += tiling_.merged_rows) {
+    planes.inner > 0
+        ? run_planes(row, first, columns, loop)
+        : run_rows(row, std::min(tiling_.merged_rows, end - row), first, columns, loop);
+  }
   if (partials != nullptr)
     gather_sums(first, columns, partials + layout.at(group, split, tile, 0) * counts_.sums);
+}
+
+template <class R>
+void SweepTask<R>::run_planes(int64_t row, int64_t first, int64_t columns, const Loop& loop) {
+  const int64_t inner = planes.inner;
+  const int64_t end = near_edge(first + columns, inner);
+  for (int64_t column = near_edge(first, inner), next = 0; column < end; column = next) {
+    next = column + tiling_.plane_run;
+    next = next + kMostLanes > end ? end : near_edge(next, inner);
+    planes.lead = inner - column % inner;
+    planes.channel = column / inner - first / inner;
+    run_rows(row, 1, column, next - column, loop);
+  }
 }
 
 template <class R>
@@ -152,20 +202,14 @@ void SweepTask<R>::run_rows(int64_t row, int64_t rows, int64_t first, int64_t co
                             const Loop& loop) {
   const DType dtype = sweep_.dtype;
   // The end of a row of float16, which fills no vector, is a run of its own.
-  const int64_t rest = columns % kHalfLanes;
+  const int64_t rest = columns % kMostLanes;
   if (dtype == DType::float16 && tiling_.in_place && rows == 1 && counts_.parameters == 0 &&
       rest > 0 && rest < columns) {
     run_rows(row, 1, first, columns - rest, loop);
     return run_rows(row, 1, first + columns - rest, rest, loop);
   }
-  const int64_t unit = tiling_.row_by_row ? columns : rows * columns;
-  in_place = tiling_.in_place && (dtype != DType::float16 || unit % kHalfLanes == 0);
-  if (tiling_.row_by_row && in_place && rows > 1) {
-    piece_length = columns;
-    covered_length = round_up(columns, kShortVectorBytes / size_of(dtype));
-    for (int n = 0; n < counts_.inputs; ++n)
-      gaps[n] = sweep_.inputs[n].data == nullptr ? 0 : sweep_.inputs[n].pitch - columns;
-  }
+  in_place = tiling_.in_place &&
+             (dtype != DType::float16 || planes.inner > 0 || rows * columns % kMostLanes == 0);
   for (int n = 0; n < counts_.inputs; ++n) {
     const auto [data, pitch] = sweep_.inputs[n];
     const Spacing& spacing = sweep_.spacings[n];
@@ -197,8 +241,8 @@ void SweepTask<R>::run_rows(int64_t row, int64_t rows, int64_t first, int64_t co
 }
 
 template <class R>
-void SweepTask<R>::spread_parameters(int64_t group, int64_t first, int64_t columns,
-                                     const Loop& prepare) {
+void SweepTask<R>::load_parameters(int64_t group, int64_t first, int64_t columns,
+                                   const Loop& prepare) {
   if (counts_.parameters == 0) return;
   const int64_t inner = sweep_.inner;
   const int64_t channel = first / inner;
@@ -215,33 +259,19 @@ void SweepTask<R>::spread_parameters(int64_t group, int64_t first, int64_t colum
     }
   }
   prepare(channels);
+  if (planes.inner == 0) spread_parameters(first, columns);
+}
+
+template <class R>
+void SweepTask<R>::spread_parameters(int64_t first, int64_t columns) {
+  const int64_t inner = sweep_.inner;
   for (int n = 0; n < counts_.parameters; ++n) {
     if (inner > 1) {
       std::swap(parameters[n], derivatives[0]);
-      repeat_in_pieces(derivatives[0], (channel + 1) * inner - first, parameters[n], columns);
+      repeat_each(derivatives[0], inner, inner - first % inner, parameters[n], columns);
     }
     for (int64_t row = 1; row < tiling_.merged_rows; ++row)
       std::copy_n(parameters[n], columns, parameters[n] + row * columns);
-  }
-}
-
-// The first of the channels' `values` is for `lead` columns.
-template <class R>
-void SweepTask<R>::repeat_in_pieces(const R* values, int64_t lead, R* target, int64_t columns) {
-  const R* repeated = nullptr;  // the one value of the last piece, if it has only one
-  int written = 0;
-  for (int64_t start = 0, piece = 0; start < columns; start += piece_length, lead -= piece_length) {
-    if (lead <= 0) {
-      ++values;
-      lead += sweep_.inner;
-    }
-    const int64_t count = std::min(piece_length, columns - start);
-    if (repeated != values || lead < count) {
-      repeat_each(values, sweep_.inner, lead, target + written, count);
-      written += static_cast<int>(piece_length);
-    }
-    repeated = lead >= count ? values : nullptr;
-    parameter_starts[piece++] = written - static_cast<int>(piece_length);
   }
 }
 
@@ -255,12 +285,15 @@ void SweepTask<R>::gather_sums(int64_t first, int64_t columns, R* partials) cons
         TORCHOPS_SIMD
         for (int64_t i = 0; i < columns; ++i) terms[i] += terms[row * columns + i];
       }
-      for (int64_t column = 0; inner == 1 && column < columns; ++column)
-        partials[(first + column) * counts_.sums + n] = terms[column];
-      for (int64_t channel = first / inner, column = 0; inner > 1 && column < columns; ++channel) {
+      const int64_t channels = (first + columns - 1) / inner + 1 - first / inner;
+      const bool per_channel = inner == 1 || planes.inner > 0;
+      for (int64_t i = 0; per_channel && i < channels; ++i)
+        partials[(first / inner + i) * counts_.sums + n] = terms[i];
+      for (int64_t channel = first / inner, column = 0; !per_channel && column < columns;
+           ++channel) {
         const int64_t count = std::min((channel + 1) * inner - first, columns) - column;
         R total[1] = {};
-        add_terms(count, total, [&](int64_t i, R(&term)[1]) { term[0] = terms[column + i]; });
+        add_terms<true>(count, total, [&](int64_t i, R(&term)[1]) { term[0] = terms[column + i]; });
         partials[channel * counts_.sums + n] = total[0];
         column += count;
       }

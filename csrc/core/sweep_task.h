@@ -1,5 +1,6 @@
-// A task of the element-wise kernel on the CPU. It takes a tile of columns through some rows, with
-// its parameters spread out to one per column, so that the inner loop only reads arrays.
+// A task of the element-wise kernel on the CPU. It takes a tile of columns through some rows. Large
+// planes are mapped one by one. For any others the parameters are spread out to one per column, so
+// that the inner loop only reads arrays.
 #pragma once
 
 #include "core/cpu.h"
@@ -18,9 +19,12 @@ struct CpuTiling {
   int64_t merged_rows;  // narrow rows are taken several at a time
   int64_t task_rows;
   PartialSums partials;
-  bool in_place;    // whether loops may read and write the tensors, and not copies of them as reals
-  bool row_by_row;  // whether merged rows stay apart
-  bool streams;     // whether runs are too long for a task's arrays
+  bool in_place =
+      false;  // whether loops may read and write the tensors, and not copies of them as reals
+  bool row_by_row = false;  // whether merged rows stay apart
+  bool streams = false;     // whether runs are too long for a task's arrays
+  int64_t plane_run =
+      0;  // with large planes, the columns of a tile that make a run; otherwise zero
 
   // A map that is not `staged` keeps nothing in arrays of its own.
   static CpuTiling of(const Sweep& sweep, const SweepOperands& counts, bool staged);
@@ -52,18 +56,20 @@ class SweepTask {
   R* parameters[Sweep::kMost];
   R* sums[Sweep::kMost];
   R* derivatives[3] = {};
-  // A run is cut into pieces of this length. Those within one channel can then share their
-  // parameters. Without parameters a piece may be a row, which a gap follows in each input.
-  static constexpr int kMostPieces = 16;
-  int64_t piece_length;
-  // Such a row is mapped in whole vectors, whose excess the next rows overwrite.
-  int64_t covered_length;
-  int parameter_starts[kMostPieces] = {};
+  // A run without parameters may be several rows, which a gap follows in each input. They are
+  // mapped in whole vectors, whose excess the next rows overwrite.
+  int64_t row_length, covered_length;
   int64_t gaps[Sweep::kMost] = {};
+  // For large planes, the arrays of parameters and sums have a place for each channel of the tile.
+  // A run has at least a vector of every plane that it touches.
+  struct {
+    int64_t inner, lead, channel;  // `lead` elements of that channel come first
+  } planes{};
 
  private:
-  void spread_parameters(int64_t group, int64_t first, int64_t columns, const Loop& prepare);
-  void repeat_in_pieces(const R* values, int64_t lead, R* target, int64_t columns);
+  void load_parameters(int64_t group, int64_t first, int64_t columns, const Loop& prepare);
+  void spread_parameters(int64_t first, int64_t columns);
+  void run_planes(int64_t row, int64_t first, int64_t columns, const Loop& loop);
   void run_rows(int64_t row, int64_t rows, int64_t first, int64_t columns, const Loop& loop);
   void gather_sums(int64_t first, int64_t columns, R* partials) const;
 
@@ -71,7 +77,7 @@ class SweepTask {
   const CpuTiling& tiling_;
   SweepOperands counts_;
   int64_t length_;
-  int64_t spread_for_ = -1;
+  int64_t loaded_for_ = -1;
   Scratch<R, 8192> arrays_;
   Staging<R> input_staging_[Sweep::kMost], output_staging_[Sweep::kMost];
 };

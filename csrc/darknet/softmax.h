@@ -91,7 +91,14 @@ struct Softmax {
     }();
     const S total = row.sum(team, row.width, [](const S& weight) { return weight; }, weights);
     S pulled{};
-    if constexpr (AnyRow::pass != 0) {
+    if constexpr (AnyRow::pass != 0 && AnyRow::spare_work > 0) {
+      // A CPU overlaps this sum with the other, since it does not wait for it.
+      pulled = row.sum(
+          team, row.width,
+          [](const S& weight, const S& grad) { return pull<Logarithm>(weight, grad); }, weights,
+          row.inputs[1]);
+      if (!Logarithm) pulled = pulled * reciprocal(total);
+    } else if constexpr (AnyRow::pass != 0) {
       const S inverse = reciprocal(total);
       pulled = row.sum(
           team, row.width,

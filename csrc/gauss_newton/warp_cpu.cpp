@@ -51,7 +51,7 @@ TORCHOPS_INLINE void blend(Bytes bytes, const WarpForward& args, int64_t begin, 
     };
     const auto piece = [&](auto size, int64_t first) __attribute__((always_inline)) {
       constexpr int kLanes = decltype(size)::value;
-      if constexpr (std::is_same_v<T, Half> && !kIsDual<S>) {
+      if constexpr (sizeof(T) == 2 && !kIsDual<S>) {
         float sums[kLanes] = {};
         for (int64_t t = 0; t < taps; ++t) {
           float values[kLanes];
@@ -107,8 +107,9 @@ void weight_backward(const WarpBackward& args) {
           for (int64_t tap = point * args.taps; tap < (point + 1) * args.taps; ++tap) {
             const auto row = input + args.index_at(tap) * channels;
             PartOf<S> sum[1] = {};
-            add_terms(channels, sum,
-                      [&](int64_t c, auto& term) { term[0] = widen(grad[c]) * leading(row[c]); });
+            add_terms<true>(channels, sum, [&](int64_t c, auto& term) {
+              term[0] = widen(grad[c]) * leading(row[c]);
+            });
             store_as(args.grad_weight, args.weight_dtype, tap, sum[0]);
           }
         }

@@ -100,7 +100,7 @@ struct Notes {
     if constexpr (Count < kGateNotes) {
       return gates_at;
     } else {
-      team.each(width, [&](int h) __attribute__((always_inline)) {
+      each(team, [&](int h) __attribute__((always_inline)) {
         ActivatedGates<S> gates = gates_at(h);
         set(0, h, gates.update.input);
         set(1, h, gates.update.update);
@@ -115,13 +115,13 @@ struct Notes {
     }
   }
 
-  template <bool Reused, class Team, class Gates, class Output>
+  template <class Team, class Gates, class Output>
   TORCHOPS_INLINE auto of_outputs(const Team& team, const Gates& gates_at,
                                   const Output& output_of) const {
-    if constexpr (!Reused || Count < kAllNotes) {
+    if constexpr (Count < kAllNotes) {
       return output_of;
     } else {
-      team.each(width, [&](int h) __attribute__((always_inline)) {
+      each(team, [&](int h) __attribute__((always_inline)) {
         CellOutput<S> output = output_of(gates_at(h), h);
         set(5, h, output.output);
         set(6, h, output.squashed);
@@ -130,6 +130,16 @@ struct Notes {
       return [notes = *this](const ActivatedGates<S>& /*gates*/, int h) {
         return CellOutput<S>{notes(5, h), notes(6, h)};
       };
+    }
+  }
+
+  // Only a CPU has room for all notes. Its last vector then overlaps the one before.
+  template <class Team, class Body>
+  TORCHOPS_INLINE void each(const Team& team, const Body& body) const {
+    if constexpr (Count < kAllNotes) {
+      team.each(width, body);
+    } else {
+      team.cover(width, body);
     }
   }
 
@@ -174,8 +184,8 @@ TORCHOPS_INLINE void layer_norm_cell(const Team& team, const Row& row, int width
   measure_norms<1>(
       team, width, eps, [&](int /*norm*/, int /*n*/, int h) { return gates_at(h).next_cell; },
       cell_norm);
-  const auto output_of = notes.template of_outputs<Backward>(
-      team, gates_at, [&](const ActivatedGates<S>& gates, int h) {
+  const auto output_of =
+      notes.of_outputs(team, gates_at, [&](const ActivatedGates<S>& gates, int h) {
         return CellOutput<S>::from(gates.output_gate,
                                    cell_norm[0](gates.next_cell) * row.parameter(kGainCellSlot, h) +
                                        row.parameter(kBiasCellSlot, h));

@@ -8,8 +8,10 @@ namespace {
 
 constexpr int kMostTaps = 4, kLongestStride = 3;
 
+// The `later` lines that follow are reduced after this one.
 template <int Taps, int Stride, class R>
-TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, R* output) {
+TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, R* output,
+                                 int64_t later) {
   const auto maximum = [](const R* cells, auto count) __attribute__((always_inline)) {
     R best = cells[0];
     for (int k = 1; k < count; ++k) best = replaces(cells[k], best) ? cells[k] : best;
@@ -23,20 +25,16 @@ TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, 
   const int64_t end =
       std::clamp((axis.input + axis.padding - Taps + Stride) / Stride, begin, axis.output);
   for (int64_t window = 0; window < begin; ++window) at_edge(window);
-  const int64_t padding = axis.padding;
-  const auto reduce = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
-    const R* cells = input + (first * Stride - padding);
-    R* maxima = output + first;
-    TORCHOPS_SIMD
-    for (int64_t i = 0; i < count; ++i) maxima[i] = maximum(cells + i * Stride, Int<Taps>{});
-  };
-  // The last windows overlap those before, so that none is left to single steps. Where windows
-  // share some of their cells, GCC ends every loop with such steps anyway.
-  constexpr int64_t kPiece = 8;
-  const int64_t count = end - begin;
-  const bool overlaps = (Stride == 1 || Stride == Taps) && count > kPiece && count % kPiece != 0;
-  reduce(begin, overlaps ? count & -kPiece : count);
-  if (overlaps) reduce(end - kPiece, kPiece);
+  // Whole vectors, whose excess the later lines overwrite. Unless windows tile the line, GCC leaves
+  // the last to a single step.
+  constexpr int64_t kLanes = 64 / sizeof(R), kSingle = Stride == 1 || Stride == Taps ? 0 : 1;
+  const bool has_room = later * axis.output > kLanes && later * axis.input > kLanes * Stride + Taps;
+  const int64_t count =
+      has_room && begin < end ? round_up(end - begin - kSingle, kLanes) + kSingle : end - begin;
+  const R* cells = input + (begin * Stride - axis.padding);
+  R* maxima = output + begin;
+  TORCHOPS_SIMD
+  for (int64_t i = 0; i < count; ++i) maxima[i] = maximum(cells + i * Stride, Int<Taps>{});
   for (int64_t window = end; window < axis.output; ++window) at_edge(window);
 }
 
@@ -53,14 +51,14 @@ bool try_lines(const PoolForward& args) {
     using R = decltype(real);
     with_bound<2, 3, kMostTaps>(axis.kernel, [&](auto taps) {
       with_bound<1, 2, kLongestStride>(axis.stride, [&](auto stride) {
-        vectorized_ranges(args.outer * args.height.input, axis.input,
-                          [&](int64_t begin, int64_t end) {
-                            for (int64_t line = begin; line < end; ++line) {
-                              reduce_line<decltype(taps)::value, decltype(stride)::value>(
-                                  axis, static_cast<const R*>(args.input) + line * axis.input,
-                                  static_cast<R*>(args.output) + line * axis.output);
-                            }
-                          });
+        vectorized_ranges(
+            args.outer * args.height.input, axis.input, [&](int64_t begin, int64_t end) {
+              for (int64_t line = begin; line < end; ++line) {
+                reduce_line<decltype(taps)::value, decltype(stride)::value>(
+                    axis, static_cast<const R*>(args.input) + line * axis.input,
+                    static_cast<R*>(args.output) + line * axis.output, end - line - 1);
+              }
+            });
       });
     });
   });

@@ -77,15 +77,15 @@ TORCHOPS_INLINE void reduce_group(const Group<T, Cells> group,
   TORCHOPS_SIMD
   for (int64_t c = 0; c < whole; ++c)
     chosen[c] = static_cast<uint8_t>(reduce_channel(c, chosen[c]));
-  // The last piece overlaps the one before, to no effect.
-  for (int64_t start = whole; start < channels; start += kLeastChannels) {
-    const int64_t first = lesser<int64_t>(start, channels - kLeastChannels);
-    Cell found[kLeastChannels] = {};
-    if (Resumed) std::copy_n(chosen + first, kLeastChannels, found);
-    TORCHOPS_SIMD
-    for (int i = 0; i < kLeastChannels; ++i) found[i] = reduce_channel(first + i, found[i]);
-    std::copy_n(found, kLeastChannels, chosen + first);
-  }
+  each_overlapping_piece(Int<kLeastChannels>{}, whole, channels,
+                         [&](auto /*size*/, int64_t first) __attribute__((always_inline)) {
+                           Cell found[kLeastChannels] = {};
+                           if (Resumed) std::copy_n(chosen + first, kLeastChannels, found);
+                           TORCHOPS_SIMD
+                           for (int i = 0; i < kLeastChannels; ++i)
+                             found[i] = reduce_channel(first + i, found[i]);
+                           std::copy_n(found, kLeastChannels, chosen + first);
+                         });
 }
 
 template <class T, int Cells>

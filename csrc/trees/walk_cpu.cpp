@@ -1,6 +1,6 @@
 // The walks on the CPU: one matrix product for each level, and threads over its nodes for the rest.
-#include "core/cpu.h"
 #include "core/packed_matrix.h"
+#include "core/rows_cpu.h"
 #include "trees/cells_math.h"
 
 namespace torchops {
@@ -46,10 +46,10 @@ void activate_tensor_cell(const TreeNode<S>& node, int size) {
     const int count = lesser(kTogether, size - first);
     for (int k = 0; k < count; ++k) {
       sums[k][0] = S{};
-      add_terms(2 * size, sums[k],
-                [&](int j, S(&term)[1]) { term[0] = node.tensor_term(first + k, j); });
+      add_terms<true>(2 * size, sums[k],
+                      [&](int j, S(&term)[1]) { term[0] = node.tensor_term(first + k, j); });
     }
-    each_unit(count, [&](int k) { node.activate(first + k, sums[k][0]); });
+    VectorTeam::cover(count, [&](auto k) { node.activate(first + k, sums[k][0]); });
   }
 }
 
