@@ -5,15 +5,13 @@ import itertools
 import pytest
 import torch
 from support.accuracy import assert_matches_formula
-from support.hardware import portable_kernels
-from support.process import run_in_own_process
+from support.hardware import check_under_instruction_set, older_instruction_sets, portable_kernels
 from support.tensors import DTYPES, normal, padded_rows, place
 from support.trees import NETWORKS, check_network, random_forest
 from table import FAMILIES, OPERATORS, darknet, gauss_newton, lstm, trees
 
 import torchops
 
-INSTRUCTION_SETS = {"default": "baseline", "avx2": "AVX2"}
 ENTRIES = {operator.name: operator for operator in OPERATORS}
 # Sizes at which a kernel wants more shared memory than the smallest supported GPU has.
 HUNGRY = {
@@ -50,9 +48,7 @@ def test_portable_gpu_kernels_with_little_shared_memory(name):
         check(ENTRIES[name], place(HUNGRY[name](), "cuda", torch.float32))
 
 
-def check_instruction_set(expected):
-    assert torchops._C.instruction_set() == expected
-    torch.manual_seed(0)
+def check_every_family():
     for family in FAMILIES.values():
         for operator in family.OPERATORS[:2]:
             for dtype in torch.float32, torch.float16, torch.bfloat16:
@@ -69,11 +65,6 @@ def check_instruction_set(expected):
         check_network(name, random_forest(4, 1, 3), 19, "cpu", torch.float32)
 
 
-@pytest.mark.parametrize("capability", INSTRUCTION_SETS)
+@older_instruction_sets
 def test_older_cpu_instruction_sets(capability):
-    if capability == "avx2" and torchops._C.instruction_set() == "baseline":
-        pytest.skip("needs a CPU with AVX2")
-    result = run_in_own_process(
-        check_instruction_set, INSTRUCTION_SETS[capability], ATEN_CPU_CAPABILITY=capability
-    )
-    assert result.returncode == 0, result.stderr
+    check_under_instruction_set(capability, check_every_family)

@@ -4,56 +4,76 @@
 namespace torchops {
 namespace {
 
-constexpr int64_t kEdge = 16;
+constexpr int kEdge = 16;
 
 // With constant sizes, the compiler turns this into shuffles.
-template <class Word>
-TORCHOPS_INLINE void transpose_whole_tile(const Word* source, int64_t source_stride, Word* target,
-                                          int64_t target_stride) {
-  Word tile[kEdge * kEdge];
-  Word turned[kEdge * kEdge];
-  for (int64_t row = 0; row < kEdge; ++row) {
-    memcpy(tile + row * kEdge, source + row * source_stride, sizeof(Word) * kEdge);
+template <int Rows, int Columns, class Word>
+TORCHOPS_INLINE void transpose_tile(const Word* source, int64_t source_stride, Word* target,
+                                    int64_t target_stride) {
+  Word tile[Rows * Columns];
+  Word turned[Rows * Columns];
+  for (int64_t row = 0; row < Rows; ++row) {
+    memcpy(tile + row * Columns, source + row * source_stride, sizeof(Word) * Columns);
   }
   TORCHOPS_SIMD
-  for (int64_t row = 0; row < kEdge; ++row) {
+  for (int64_t row = 0; row < Rows; ++row) {
     TORCHOPS_UNROLL
-    for (int64_t column = 0; column < kEdge; ++column)
-      turned[column * kEdge + row] = tile[row * kEdge + column];
+    for (int64_t column = 0; column < Columns; ++column)
+      turned[column * Rows + row] = tile[row * Columns + column];
   }
-  for (int64_t column = 0; column < kEdge; ++column) {
-    memcpy(target + column * target_stride, turned + column * kEdge, sizeof(Word) * kEdge);
+  for (int64_t column = 0; column < Columns; ++column) {
+    memcpy(target + column * target_stride, turned + column * Rows, sizeof(Word) * Rows);
   }
+}
+
+// How a side is cut into tasks. The last also takes what would fill no tile.
+struct Side {
+  int64_t size, tasks;
+
+  explicit Side(int64_t size) : size(size), tasks(std::max<int64_t>(size / kEdge, 1)) {}
+
+  template <int Size, class Body>
+  TORCHOPS_INLINE void each_tile(Int<Size> edge, int64_t task, const Body& body) const {
+    each_overlapping_piece(edge, task * kEdge, task + 1 < tasks ? (task + 1) * kEdge : size, body);
+  }
+};
+
+template <class Word, int Rows, int Columns>
+void transpose_tiles(const Transpose& args) {
+  const Side down(args.rows);
+  const Side across(args.columns);
+  const int64_t tasks = down.tasks * across.tasks;
+  vectorized_ranges(args.batch * tasks, kEdge * kEdge, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t base = task / tasks * down.size * across.size;
+      const Word* source = static_cast<const Word*>(args.source) + base;
+      Word* target = static_cast<Word*>(args.target) + base;
+      // The shorter side runs fastest, which keeps the number of memory streams low.
+      const int64_t within = task % tasks;
+      const bool wide = down.tasks < across.tasks;
+      const int64_t top = wide ? within % down.tasks : within / across.tasks;
+      const int64_t left = wide ? within / down.tasks : within % across.tasks;
+      down.each_tile(
+          Int<Rows>{}, top, [&](auto /*size*/, int64_t row) __attribute__((always_inline)) {
+            across.each_tile(Int<Columns>{}, left,
+                             [&](auto /*size*/, int64_t column) __attribute__((always_inline)) {
+                               transpose_tile<Rows, Columns>(
+                                   source + row * across.size + column, across.size,
+                                   target + column * down.size + row, down.size);
+                             });
+          });
+    }
+  });
 }
 
 }  // namespace
 
 void run(Cpu /*device*/, const Transpose& args) {
-  const int64_t down = ceil_div(args.rows, kEdge);
-  const int64_t across = ceil_div(args.columns, kEdge);
   with_word(args.element_bytes, [&](auto word) {
-    using Word = decltype(word);
-    vectorized_ranges(args.batch * down * across, kEdge * kEdge, [&](int64_t begin, int64_t end) {
-      for (int64_t tile = begin; tile < end; ++tile) {
-        // The shorter side runs fastest, which keeps the number of memory streams low.
-        const int64_t within = tile % (down * across);
-        const int64_t top = (down < across ? within % down : within / across) * kEdge;
-        const int64_t left = (down < across ? within / down : within % across) * kEdge;
-        const int64_t base = tile / (down * across) * args.rows * args.columns;
-        const Word* source =
-            static_cast<const Word*>(args.source) + base + top * args.columns + left;
-        Word* target = static_cast<Word*>(args.target) + base + left * args.rows + top;
-        const int64_t rows = std::min(kEdge, args.rows - top);
-        const int64_t columns = std::min(kEdge, args.columns - left);
-        if (rows == kEdge && columns == kEdge) {
-          transpose_whole_tile(source, args.columns, target, args.rows);
-          continue;
-        }
-        for (int64_t column = 0; column < columns; ++column) {
-          for (int64_t row = 0; row < rows; ++row)
-            target[column * args.rows + row] = source[row * args.columns + column];
-        }
-      }
+    with_piece_size<kEdge>(args.rows, [&](auto rows) {
+      with_piece_size<kEdge>(args.columns, [&](auto columns) {
+        transpose_tiles<decltype(word), decltype(rows)::value, decltype(columns)::value>(args);
+      });
     });
   });
 }

@@ -64,10 +64,7 @@ Tensor map_blocks(const Tensor& x, int64_t stride, bool copies, double scale) {
       x.is_cuda() && !planar && x.numel() > kSmallSweep &&
       (channels * x.element_size() % kPackBytes != 0 || channels * x.element_size() == kPackBytes);
   const bool has_gaps = !x.is_contiguous(format) && !suits_transposing(x);
-  // Rows too short for a CPU's vectors cost more here than in ATen's copy.
-  constexpr int64_t kShortRow = 8;
-  const bool short_rows = x.is_cpu() && planar && width < kShortRow && x.numel() > kSmallSweep;
-  if (copies && scale == 1 && (has_gaps || odd_channels || short_rows)) {
+  if (copies && scale == 1 && (has_gaps || odd_channels)) {
     const Tensor blocks = fine.unflatten(3, {width, stride})
                               .unflatten(2, {height, stride})
                               .permute({0, 3, 5, 1, 2, 4});

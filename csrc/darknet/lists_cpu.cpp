@@ -1,49 +1,56 @@
 #include <atomic>
+#include <numeric>
 
-#include "core/cpu.h"
+#include "core/lanes.h"
 #include "darknet/lists.h"
 
 namespace torchops {
 namespace {
 
-constexpr int64_t kChunk = 2048;
+constexpr int64_t kChunk = 8192;
 
-template <class R, class Update>
-bool update_chunk(const ListJob<Update>& job, const ListEntry<Update::operands>& entry,
-                  int64_t first, Staging<R>* staging) {
+// One loop reads and writes every operand, so that memory serves them all at once.
+template <class T, class Update>
+bool update_chunk(const Update& shared_update, const ListEntry<Update::operands>& shared_entry,
+                  int64_t first) {
+  using R = RealOf<T>;
   constexpr int N = Update::operands;
-  const int64_t count = std::min(kChunk, entry.count - first);
-  // Operands that are only read are updated in a copy, or not stored at all.
-  const int writes = job.update.writes();
-  R* data[N];
-  for (int n = 0; n < N; ++n) {
-    const bool direct = job.dtype == kDTypeOf<R> && (N == 1 || (writes >> n & 1) != 0);
-    data[n] = direct ? static_cast<R*>(entry.data[n]) + first
-                     : staging[n].copy(entry.data[n], job.dtype, first, count);
-  }
-  int raised = 0;
-  vectorized([&](auto /*bytes*/) {
-    const Update update = job.update;
+  bool raised = false;
+  vectorized([&](auto bytes) {
+    const Update update = shared_update;
+    const auto entry = shared_entry;
     const auto shared = update.template start<R>(entry.extra);
-    R* columns[N];
-    std::copy_n(data, N, columns);
-    int any = 0;
-    TORCHOPS_SIMD
-    for (int64_t i = 0; i < count; ++i) {
-      R x[N];
-      TORCHOPS_UNROLL
-      for (int n = 0; n < N; ++n) x[n] = columns[n][i];
-      any |= static_cast<int>(update(shared, x, first + i));
-      TORCHOPS_UNROLL
-      for (int n = 0; n < N; ++n) {
-        if (N > 1 || update.writes() != 0) columns[n][i] = x[n];
+    const int64_t end = std::min(first + kChunk, entry.count);
+    int64_t i = first;
+    const auto update_pieces = [&](auto size) __attribute__((always_inline)) {
+      constexpr int kLanes = decltype(size)::value;
+      typename Simd<R, 16>::Lane flags[kLanes] = {};
+      for (; i <= end - kLanes; i += kLanes) {
+        R values[N][kLanes];
+        TORCHOPS_UNROLL
+        for (int n = 0; n < N; ++n)
+          convert_lanes<kLanes>(bytes, static_cast<const T*>(entry.data[n]) + i, values[n]);
+        TORCHOPS_SIMD
+        for (int lane = 0; lane < kLanes; ++lane) {
+          R x[N];
+          TORCHOPS_UNROLL
+          for (int n = 0; n < N; ++n) x[n] = values[n][lane];
+          flags[lane] |= update(shared, x, i + lane) ? -1 : 0;
+          TORCHOPS_UNROLL
+          for (int n = 0; n < N; ++n) values[n][lane] = x[n];
+        }
+        TORCHOPS_UNROLL
+        for (int n = 0; n < N; ++n) {
+          if ((update.writes() >> n & 1) != 0)
+            convert_lanes<kLanes>(bytes, values[n], static_cast<T*>(entry.data[n]) + i);
+        }
       }
-    }
-    raised = any;
+      raised |= std::accumulate(flags, flags + kLanes, int64_t{0}, std::bit_or<>()) != 0;
+    };
+    update_pieces(Int<decltype(bytes)::value / sizeof(R)>{});
+    update_pieces(Int<1>{});
   });
-  for (int n = 0; n < N; ++n)
-    staging[n].commit((writes >> n & 1) != 0 ? entry.data[n] : nullptr, job.dtype, first, count);
-  return raised != 0;
+  return raised;
 }
 
 }  // namespace
@@ -54,10 +61,9 @@ void run(Cpu /*device*/, const ListJob<Update>& job) {
   for (const auto& entry : job.entries)
     starts.push_back(starts.back() + ceil_div(entry.count, kChunk));
   std::atomic<bool> raised{false};
-  with_real(job.dtype, [&](auto real) {
-    using R = decltype(real);
+  with_storage(job.dtype, [&](auto type) {
+    using T = decltype(type);
     parallel_ranges(starts.back(), kChunk, [&](int64_t begin, int64_t end) {
-      Staging<R> staging[Update::operands];
       for (int64_t chunk = begin; chunk < end; ++chunk) {
         const auto index =
             std::upper_bound(starts.begin(), starts.end(), chunk) - starts.begin() - 1;
@@ -65,9 +71,9 @@ void run(Cpu /*device*/, const ListJob<Update>& job) {
         const int64_t first = (chunk - starts[index]) * kChunk;
         // Repairs are rare and do not vectorise, so they are looked for first.
         if constexpr (std::is_same_v<Update, FixNonfinite>) {
-          if (!update_chunk(ListJob<FindNonfinite>{{}, job.dtype}, entry, first, staging)) continue;
+          if (!update_chunk<T>(FindNonfinite{}, entry, first)) continue;
         }
-        if (update_chunk(job, entry, first, staging)) raised = true;
+        if (update_chunk<T>(job.update, entry, first)) raised = true;
       }
     });
   });
