@@ -19,7 +19,7 @@ from table import darknet, lstm
 import torchops
 
 CPU = torch.device("cpu")
-WIDTHS = (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47)
+WIDTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47)
 
 
 def check_planes(draw, dtype):
@@ -71,7 +71,7 @@ def check_softmaxes(draw, dtype):
 
 
 def check_rows(draw, dtype):
-    width = draw.choice([*WIDTHS[1:], 1023, 1025, 1041])
+    width = draw.choice([*WIDTHS[2:], 1023, 1025, 1041])
     for name, arguments in [
         ("sparse_relu", lstm.sparse_relu_arguments((3,), width)),
         ("layer_norm_lstm_gates", lstm.layer_norm_arguments((3,), width)),

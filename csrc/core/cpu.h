@@ -142,12 +142,17 @@ TORCHOPS_INLINE void add_terms(Index count, S (&sums)[N], const Body& body) {
       };
       for (const Index end = i + lesser<Index>(kRun, count - i); i <= end - kLanes; i += kLanes)
         add_vector(i, Int<0>{});
-      if (Repeatable && i < count && i > count - kLanes) {
+      if (Repeatable && kLanes == 16 && i < count && i > count - kLanes) {
         add_vector(count - kLanes, static_cast<Lane>(kLanes - (count - i)));
         i = count;
       }
-      using Wide = Simd<R, kLanes * sizeof(R)>;
-      const auto total = [](const R* lanes) { return Wide::sum(Wide::load(lanes)); };
+      // Read as they were written, which for a few doubles is in halves.
+      using Parts = Simd<R, kLanes == 16 ? kLanes * sizeof(R) : 16>;
+      const auto total = [](const R* lanes) {
+        auto sum = Parts::load(lanes);
+        if constexpr (Parts::lanes < kLanes) sum += Parts::load(lanes + Parts::lanes);
+        return Parts::sum(sum);
+      };
       TORCHOPS_UNROLL
       for (int n = 0; n < N; ++n)
         sums[n] += make_scalar<S>(total(running[n][0]), total(running[n][kParts<S> - 1]));

@@ -18,7 +18,7 @@ struct VectorTeam {
   static TORCHOPS_INLINE void cover(int count, const Body& body) {
     each_overlapping_piece(count, [&](auto size, int64_t first) __attribute__((always_inline)) {
       TORCHOPS_SIMD
-      for (int lane = 0; lane < decltype(size)::value; ++lane) body(first + lane);
+      for (int lane = 0; lane < decltype(size)::value; ++lane) body(static_cast<int>(first) + lane);
     });
   }
 

@@ -28,42 +28,48 @@ TORCHOPS_INLINE void transpose_tile(const Word* source, int64_t source_stride, W
 
 // How a side is cut into tasks. The last also takes what would fill no tile.
 struct Side {
-  int64_t size, tasks;
+  int64_t size, length, tasks;
 
-  explicit Side(int64_t size) : size(size), tasks(std::max<int64_t>(size / kEdge, 1)) {}
+  // Beside a narrow side, a single tile would be too little work.
+  Side(int64_t size, int64_t other)
+      : size(size),
+        length(other < kEdge ? kEdge * kEdge : kEdge),
+        tasks(std::max<int64_t>(size / length, 1)) {}
 
   template <int Size, class Body>
   TORCHOPS_INLINE void each_tile(Int<Size> edge, int64_t task, const Body& body) const {
-    each_overlapping_piece(edge, task * kEdge, task + 1 < tasks ? (task + 1) * kEdge : size, body);
+    each_overlapping_piece(edge, task * length, task + 1 < tasks ? (task + 1) * length : size,
+                           body);
   }
 };
 
 template <class Word, int Rows, int Columns>
 void transpose_tiles(const Transpose& args) {
-  const Side down(args.rows);
-  const Side across(args.columns);
-  const int64_t tasks = down.tasks * across.tasks;
-  vectorized_ranges(args.batch * tasks, kEdge * kEdge, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t base = task / tasks * down.size * across.size;
-      const Word* source = static_cast<const Word*>(args.source) + base;
-      Word* target = static_cast<Word*>(args.target) + base;
-      // The shorter side runs fastest, which keeps the number of memory streams low.
-      const int64_t within = task % tasks;
-      const bool wide = down.tasks < across.tasks;
-      const int64_t top = wide ? within % down.tasks : within / across.tasks;
-      const int64_t left = wide ? within / down.tasks : within % across.tasks;
-      down.each_tile(
-          Int<Rows>{}, top, [&](auto /*size*/, int64_t row) __attribute__((always_inline)) {
-            across.each_tile(Int<Columns>{}, left,
-                             [&](auto /*size*/, int64_t column) __attribute__((always_inline)) {
-                               transpose_tile<Rows, Columns>(
-                                   source + row * across.size + column, across.size,
-                                   target + column * down.size + row, down.size);
-                             });
-          });
-    }
-  });
+  const int64_t tasks = Side(args.rows, args.columns).tasks * Side(args.columns, args.rows).tasks;
+  vectorized_ranges(
+      args.batch * tasks, args.rows * args.columns / tasks, [&](int64_t begin, int64_t end) {
+        const Side down(args.rows, args.columns);
+        const Side across(args.columns, args.rows);
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t base = task / tasks * down.size * across.size;
+          const Word* source = static_cast<const Word*>(args.source) + base;
+          Word* target = static_cast<Word*>(args.target) + base;
+          // The shorter side runs fastest, which keeps the number of memory streams low.
+          const int64_t within = task % tasks;
+          const bool wide = down.tasks < across.tasks;
+          const int64_t top = wide ? within % down.tasks : within / across.tasks;
+          const int64_t left = wide ? within / down.tasks : within % across.tasks;
+          down.each_tile(
+              Int<Rows>{}, top, [&](auto /*size*/, int64_t row) __attribute__((always_inline)) {
+                across.each_tile(Int<Columns>{}, left,
+                                 [&](auto /*size*/, int64_t column) __attribute__((always_inline)) {
+                                   transpose_tile<Rows, Columns>(
+                                       source + row * across.size + column, across.size,
+                                       target + column * down.size + row, down.size);
+                                 });
+              });
+        }
+      });
 }
 
 }  // namespace

@@ -83,7 +83,7 @@ struct Softmax {
     const auto weights = [&] {
       const auto derived = weights_of<S>(row.inputs[0], largest);
       if constexpr (AnyRow::spare_work > 0 && !kIsDual<S>) {
-        team.cover(row.width, [derived, kept = row.work](int64_t i) { kept[i] = derived[i]; });
+        team.cover(row.width, [derived, kept = row.work](int i) { kept[i] = derived[i]; });
         return row.work;
       } else {
         return derived;

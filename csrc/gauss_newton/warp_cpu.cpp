@@ -39,9 +39,17 @@ TORCHOPS_INLINE void blend(Bytes bytes, const WarpForward& args, int64_t begin, 
       return std::array<int64_t, Taps::value>{};
     }
   }();
+  // Two or three channels go as one piece, which reads into the next row and writes into the next
+  // point.
+  constexpr int kPiece = 4;
+  const int64_t last_start =
+      channels < kPiece && !args.has_gaps ? args.rows * channels - kPiece : -1;
   for (int64_t point = begin; point < end; ++point) {
-    for (int64_t t = 0; t < taps; ++t)
+    int64_t furthest = 0;
+    for (int64_t t = 0; t < taps; ++t) {
       starts[t] = args.index_at(point * taps + t) * args.input_strides[1];
+      furthest = greater(furthest, starts[t]);
+    }
     const Staged<S> own = weights + (point - begin) * taps;
     T* output = static_cast<T*>(args.output) + point * channels;
     const auto channel = [&](int64_t c, int64_t step) {
@@ -67,6 +75,8 @@ TORCHOPS_INLINE void blend(Bytes bytes, const WarpForward& args, int64_t begin, 
     };
     if (channels == 1) {
       piece(Int<1>{}, 0);
+    } else if (furthest <= last_start && point + 1 < end) {
+      piece(Int<kPiece>{}, 0);
     } else if (kIsDual<S> || args.input_strides[2] == 1) {
       each_overlapping_piece(channels, piece);
     } else {

@@ -12,14 +12,20 @@ constexpr int kMostTaps = 4, kLongestStride = 3;
 template <int Taps, int Stride, class R>
 TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, R* output,
                                  int64_t later) {
-  const auto maximum = [](const R* cells, auto count) __attribute__((always_inline)) {
+  const auto maximum = [](const R* cells) __attribute__((always_inline)) {
     R best = cells[0];
-    for (int k = 1; k < count; ++k) best = replaces(cells[k], best) ? cells[k] : best;
+    for (int k = 1; k < Taps; ++k) best = replaces(cells[k], best) ? cells[k] : best;
     return best;
   };
+  // A single window would take branches, which no processor can predict.
   const auto at_edge = [&](int64_t window) {
-    const int first = axis.first_tap(window);
-    output[window] = maximum(input + (axis.start(window) + first), axis.end_tap(window) - first);
+    const int64_t start = window * Stride - axis.padding;
+    R best = input[greater<int64_t>(start, 0)];
+    for (int k = 1; k < Taps; ++k) {
+      const R cell = input[std::clamp<int64_t>(start + k, 0, axis.input - 1)];
+      best = either(replaces(cell, best), cell, best);
+    }
+    output[window] = best;
   };
   const int64_t begin = lesser<int64_t>(ceil_div(axis.padding, Stride), axis.output);
   const int64_t end =
@@ -34,7 +40,7 @@ TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, 
   const R* cells = input + (begin * Stride - axis.padding);
   R* maxima = output + begin;
   TORCHOPS_SIMD
-  for (int64_t i = 0; i < count; ++i) maxima[i] = maximum(cells + i * Stride, Int<Taps>{});
+  for (int64_t i = 0; i < count; ++i) maxima[i] = maximum(cells + i * Stride);
   for (int64_t window = end; window < axis.output; ++window) at_edge(window);
 }
 
