@@ -13,7 +13,17 @@ from support.derivatives import derivatives
 from support.hardware import check_under_instruction_set, older_instruction_sets
 from support.layers import LAYOUTS, check_laid_out
 from support.procedures import assert_same_effect
-from support.tensors import DTYPES, HALF_DTYPES, every_dtype, normal, padded_rows, place, turned
+from support.tensors import (
+    DTYPES,
+    HALF_DTYPES,
+    every_dtype,
+    map_tensors,
+    normal,
+    padded_rows,
+    place,
+    strided,
+    turned,
+)
 from table import darknet, lstm
 
 import torchops
@@ -43,6 +53,24 @@ def check_pixel_gates(draw, dtype):
 def check_planes_of_gates(draw, dtype):
     arguments = place(lstm.conv_arguments(2, 5, 1, draw.randint(103, 900)), CPU, dtype)
     assert_matches_formula(torchops.conv_lstm_gates, lstm_formulas.conv_lstm_gates, arguments)
+
+
+def check_constant_gradients(draw, dtype):
+    """The gradient of a sum is one value, expanded."""
+    shape = 2, draw.choice([1, 3, 40]), draw.choice([1, 9]), draw.choice([*WIDTHS, 1000])
+    lay_out = draw.choice([*LAYOUTS.values(), padded_rows])
+    for name, arguments in [
+        ("sam", {"x": normal(*shape), "gate": normal(*shape), "activation": "swish"}),
+        ("l2_error", {"prediction": normal(*shape), "truth": normal(*shape)}),
+        ("channel_affine", darknet.affine_arguments(*shape) | {"activation": "linear"}),
+        ("scale_channels", darknet.gated_arguments(False, *shape)),
+    ]:
+        assert_matches_formula(
+            getattr(torchops, name),
+            getattr(darknet_formulas, name),
+            map_tensors(lay_out, place(arguments, CPU, dtype)),
+            probe=lambda like, seed: like.new_tensor(0.5 + seed % 3 / 4).expand_as(like),
+        )
 
 
 def check_blocks(draw, dtype):
@@ -123,6 +151,7 @@ CHECKS = (
     check_planes,
     check_pixel_gates,
     check_planes_of_gates,
+    check_constant_gradients,
     check_blocks,
     check_softmaxes,
     check_rows,
@@ -184,6 +213,16 @@ def test_sums_over_planes_ignore_the_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     assert_identical(*found)
+
+
+@every_dtype
+@pytest.mark.parametrize("layout", [*LAYOUTS.values(), strided], ids=[*LAYOUTS, "strided"])
+def test_the_gradient_through_a_frozen_scale_ignores_the_input(layout, dtype):
+    x = layout(torch.full((2, 5, 13, 11), torch.nan, dtype=dtype)).requires_grad_()
+    scale, gradient = normal(5).to(dtype), normal(*x.shape).to(dtype)
+    gate = scale.view(1, 5, 1, 1).repeat(2, 1, 1, 1)
+    for y in torchops.channel_affine(x, scale), torchops.scale_channels(x, gate):
+        assert_identical(torch.autograd.grad(y, x, gradient)[0], gradient * gate)
 
 
 def test_an_infinite_term_in_the_overlap_is_added_once():

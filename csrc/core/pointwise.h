@@ -53,6 +53,8 @@ struct Formula {
   using Outputs = OutputParts;
   using Parameters = ParameterParts;
   static constexpr bool activating = Activating;
+  // Whether the gradient of its one input depends on that input only through the activation.
+  static constexpr bool scales_input = false;
   // How many of the tensors, from the first, the backward has a gradient for.
   static constexpr int differentiated = Inputs::tensors + Parameters::tensors;
 };

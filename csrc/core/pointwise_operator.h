@@ -99,6 +99,13 @@ Definition define_pointwise(torch::Library& library, const char* name, const std
       const auto launch = [&](const Sweep& sweep) {
         MapSweep<FormulaMap<F, kPass>> job{{planned.formula}, sweep, false};
         for (const auto& sum : sweep.sums) job.summing |= sum.data != nullptr;
+        if constexpr (F::scales_input && kPass == 1) {
+          // On a CPU, zeros from the cache then stand in for the input.
+          if (!job.summing && job.map.activation == Activation::linear && call.first().is_cpu()) {
+            job.sweep.inputs[0] = {};
+            job.sweep.spacings[0] = {};
+          }
+        }
         run_on_device_of(call.first(), job);
       };
       return kPass == 0 ? call.forward(launch)

@@ -115,7 +115,9 @@ TORCHOPS_INLINE void each_by_columns(Int<Bytes> bytes, Elements<T, Keeps, R, Map
       TORCHOPS_SIMD
       for (int64_t i = start; i < end; ++i) element(i, elements.inputs.at, elements.outputs.at, i);
     } else {
-      for (int64_t i = start; i < end; i += Bytes / sizeof(R)) {
+      constexpr int kLanes = Bytes / sizeof(R);
+      for (int64_t next = start; next < end; next += kLanes) {
+        const int64_t i = lesser(next, count - kLanes);
         elements.vector(bytes, i,
                         [&](int lane, const auto& from, const auto& to)
                             __attribute__((always_inline)) { element(i + lane, from, to, lane); });

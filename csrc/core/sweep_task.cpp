@@ -44,17 +44,34 @@ void gather(const void* data, DType dtype, const Spacing& spacing, int64_t first
   }
 }
 
+// Whether input n is one value for all elements, as the gradient of a sum is.
+bool is_constant(const Sweep& sweep, int n) {
+  const Spacing& spacing = sweep.spacings[n];
+  return sweep.inputs[n].data != nullptr && spacing.is_even() && spacing.steps[0] == 0 &&
+         (sweep.inputs[n].pitch == 0 || sweep.groups * sweep.rows == 1);
+}
+
+// Whether every input that loops read from its tensor meets condition(n).
+template <class Condition>
+bool all_read(const Sweep& sweep, const SweepOperands& counts, const Condition& condition) {
+  for (int n = 0; n < counts.inputs; ++n) {
+    if (sweep.inputs[n].data != nullptr && !is_constant(sweep, n) && !condition(n)) return false;
+  }
+  return true;
+}
+
 // A run of every operand fits the first-level cache.
 int64_t cached_run(const SweepOperands& counts) {
   return kLongestRun / (counts.total() > 8 ? 4 : counts.total() > 4 ? 2 : 1);
 }
 
 // Memory idles at the end of each run, so those that keep nothing in the cache are long. An absent
-// operand is kept there.
+// or constant operand is kept there.
 int64_t streamed_run(const Sweep& sweep, const SweepOperands& counts) {
   constexpr int64_t kLongest = 1 << 17, kLongestWithAbsent = 1 << 13, kRunsOfThread = 4;
   const auto is_absent = [](const auto& operand) { return operand.data == nullptr; };
-  const bool absent = std::any_of(sweep.inputs, sweep.inputs + counts.inputs, is_absent) ||
+  const bool absent = !sweep.has_dense_columns() ||
+                      std::any_of(sweep.inputs, sweep.inputs + counts.inputs, is_absent) ||
                       std::any_of(sweep.outputs, sweep.outputs + counts.outputs, is_absent);
   return std::clamp(ceil_div(sweep.rows * sweep.columns(), kRunsOfThread * thread_count()),
                     cached_run(counts), absent ? kLongestWithAbsent : kLongest);
@@ -94,7 +111,8 @@ CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool st
   const int64_t columns = sweep.columns();
   const bool halves = sweep.dtype == DType::float16;
   const bool readable =
-      sweep.has_dense_columns() && !(halves && instruction_set() == InstructionSet::baseline);
+      all_read(sweep, counts, [&](int n) { return sweep.spacings[n].is_dense(); }) &&
+      !(halves && instruction_set() == InstructionSet::baseline);
   if (has_large_planes(sweep, counts)) {
     // Runs that need no arrays end only to bound the rounding error of their sums.
     constexpr int64_t kWidestTile = 1 << 15, kDirectRun = 4096;
@@ -104,29 +122,28 @@ CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool st
     tiling.plane_run = readable && !staged ? kDirectRun : cached_run(in_arrays);
     return tiling;
   }
-  const auto whole = [&](const auto& operand) {
-    return operand.data == nullptr || operand.pitch == columns;
-  };
-  const bool dense_outputs = std::all_of(sweep.outputs, std::end(sweep.outputs), whole);
-  const bool dense = dense_outputs && std::all_of(sweep.inputs, std::end(sweep.inputs), whole);
+  const bool dense_outputs = std::all_of(
+      sweep.outputs, std::end(sweep.outputs),
+      [&](const auto& output) { return output.data == nullptr || output.pitch == columns; });
+  const bool dense = dense_outputs && all_read(sweep, counts, [&](int n) {
+                       return sweep.inputs[n].pitch == columns;
+                     });
   // What is read past a row's end must lie inside the tensor.
-  const auto rises = [&](const auto& input) {
-    return input.data == nullptr || input.pitch >= columns;
-  };
+  const bool rises =
+      all_read(sweep, counts, [&](int n) { return sweep.inputs[n].pitch >= columns; });
   const bool row_by_row = !dense && dense_outputs && readable && counts.parameters == 0 &&
-                          columns >= kNarrowestRow &&
-                          (columns * size_of(sweep.dtype) % kShortVectorBytes == 0 ||
-                           std::all_of(sweep.inputs, std::end(sweep.inputs), rises));
+                          columns >= (halves ? kMostLanes : kNarrowestRow) &&
+                          (rises || columns * size_of(sweep.dtype) % kShortVectorBytes == 0);
   const bool streams =
-      !staged && counts.parameters == 0 && readable && (sweep.rows == 1 || (row_by_row && !halves));
+      !staged && counts.parameters == 0 && readable && (sweep.rows == 1 || row_by_row);
   const int64_t run = streams ? streamed_run(sweep, counts) : cached_run(counts);
   int64_t merged = dense || row_by_row || columns <= kWidestGathered
                        ? std::clamp<int64_t>(run / columns, 1, sweep.rows)
                        : 1;
   const int64_t fills_vectors = kMostLanes / std::gcd<int64_t>(columns, kMostLanes);
-  if (halves && merged > fills_vectors) merged -= merged % fills_vectors;
+  if (halves && counts.sums > 0 && merged > fills_vectors) merged -= merged % fills_vectors;
   CpuTiling tiling = tiling_of(sweep, even_tile(columns, run), merged);
-  tiling.row_by_row = row_by_row && merged > 1 && (!halves || fills_vectors == 1);
+  tiling.row_by_row = row_by_row && merged > 1;
   tiling.in_place = readable && (dense || tiling.row_by_row || merged == 1);
   tiling.streams = streams;
   return tiling;
@@ -152,11 +169,22 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Sweep
   take(derivatives, orders, run);
   planes.inner = by_planes ? sweep.inner : 0;
   row_length = covered_length = length_;
+  for (int n = 0; n < counts.inputs && tiling.in_place; ++n) {
+    if (!is_constant(sweep, n)) continue;
+    const int bytes = size_of(sweep.dtype);
+    constants_[n].reset(new char[run * bytes]);
+    with_word(bytes, [&](auto word) {
+      memcpy(&word, sweep.inputs[n].data, sizeof(word));
+      std::uninitialized_fill_n(reinterpret_cast<decltype(word)*>(constants_[n].get()), run, word);
+    });
+  }
   if (!tiling.row_by_row) return;
   row_length = sweep.columns();
   covered_length = round_up(row_length, kShortVectorBytes / size_of(sweep.dtype));
   for (int n = 0; n < counts.inputs; ++n)
-    gaps[n] = sweep.inputs[n].data == nullptr ? 0 : sweep.inputs[n].pitch - row_length;
+    gaps[n] = sweep.inputs[n].data == nullptr || is_constant(sweep, n)
+                  ? 0
+                  : sweep.inputs[n].pitch - row_length;
 }
 
 template <class R>
@@ -197,29 +225,25 @@ void SweepTask<R>::run_planes(int64_t row, int64_t first, int64_t columns, const
 }
 
 template <class R>
-// NOLINTNEXTLINE(misc-no-recursion)
 void SweepTask<R>::run_rows(int64_t row, int64_t rows, int64_t first, int64_t columns,
                             const Loop& loop) {
   const DType dtype = sweep_.dtype;
-  // The end of a row of float16, which fills no vector, is a run of its own.
-  const int64_t rest = columns % kMostLanes;
-  if (dtype == DType::float16 && tiling_.in_place && rows == 1 && counts_.parameters == 0 &&
-      rest > 0 && rest < columns) {
-    run_rows(row, 1, first, columns - rest, loop);
-    return run_rows(row, 1, first + columns - rest, rest, loop);
-  }
-  in_place = tiling_.in_place &&
-             (dtype != DType::float16 || planes.inner > 0 || rows * columns % kMostLanes == 0);
+  const int64_t count = rows * columns;
+  // Loops over float16 take whole vectors, which may overlap unless each column has its own sums.
+  const bool overlaps = count >= kMostLanes && (counts_.sums == 0 || planes.inner > 0);
+  in_place = tiling_.in_place && (dtype != DType::float16 || overlaps || count % kMostLanes == 0);
   for (int n = 0; n < counts_.inputs; ++n) {
     const auto [data, pitch] = sweep_.inputs[n];
     const Spacing& spacing = sweep_.spacings[n];
-    if (in_place && data != nullptr) {
+    if (in_place && is_constant(sweep_, n)) {
+      inputs[n] = constants_[n].get();
+    } else if (in_place && data != nullptr) {
       inputs[n] = advance(data, dtype, row * pitch + first);
     } else if (spacing.is_even()) {
       inputs[n] = input_staging_[n].read(data, dtype, row * pitch + spacing.offset(first),
                                          SpacedRows{rows, columns, pitch, spacing.steps[0]});
     } else {
-      R* target = input_staging_[n].target(nullptr, dtype, 0, rows * columns);
+      R* target = input_staging_[n].target(nullptr, dtype, 0, count);
       for (int64_t i = 0; i < rows; ++i)
         gather(advance(data, dtype, (row + i) * pitch), dtype, spacing, first, columns,
                target + i * columns);
@@ -233,7 +257,7 @@ void SweepTask<R>::run_rows(int64_t row, int64_t rows, int64_t first, int64_t co
                      : output_staging_[n].target(data, dtype, row * pitch + first,
                                                  SpacedRows{rows, columns, pitch});
   }
-  loop(rows * columns);
+  loop(count);
   for (int n = 0; n < counts_.outputs && !in_place; ++n) {
     const auto [data, pitch] = sweep_.outputs[n];
     output_staging_[n].commit(data, dtype, row * pitch + first, SpacedRows{rows, columns, pitch});

@@ -50,7 +50,7 @@ class SweepTask {
                        [](const auto& output) { return output.data != nullptr; });
   }
 
-  bool in_place = false;  // for this run; loops over float16 take only whole vectors
+  bool in_place = false;  // for this run
   const void* inputs[Sweep::kMost];
   void* outputs[Sweep::kMost];
   R* parameters[Sweep::kMost];
@@ -79,6 +79,7 @@ class SweepTask {
   int64_t length_;
   int64_t loaded_for_ = -1;
   Scratch<R, 8192> arrays_;
+  std::unique_ptr<char[]> constants_[Sweep::kMost];  // a run of each input that is one value
   Staging<R> input_staging_[Sweep::kMost], output_staging_[Sweep::kMost];
 };
 

@@ -11,7 +11,7 @@ class BlockRows {
   using R = RealOf<T>;
   using Word = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
   static constexpr int kLanes = kPieceLanes<R, Bytes>;
-  static constexpr int64_t kLongRun = 512 / sizeof(T);  // is worth a call to copy it
+  static constexpr int64_t kLongRun = 512 / sizeof(T);  // is best written from end to end
 
  public:
   TORCHOPS_INLINE BlockRows(const Blocks& args, int64_t begin, int64_t end)
@@ -137,22 +137,23 @@ class BlockRows {
 
   template <int N>
   TORCHOPS_INLINE void move_run(const T* source, T* target, int64_t count) const {
-    if (N == kLanes && count >= kLongRun && scale_ == 1)
-      return static_cast<void>(std::copy_n(source, count, target));
     each_piece<N>(
         count, [&](int64_t i) __attribute__((always_inline)) { move<N>(source + i, target + i); });
   }
 
-  // The places of a block's row are adjacent on both sides, and move as one.
+  // The places of a block's row are adjacent on both sides, and move as one. The target is written
+  // in order.
   template <int N>
   TORCHOPS_INLINE void reorder_pixels() const {
     const int64_t across = args_.stride * args_.inner;
-    const int64_t block = args_.stride * across;
+    const int64_t outer = args_.to_fine ? args_.stride : args_.width;
+    const int64_t middle = args_.to_fine ? args_.width : args_.stride;
     each_row([&](T* coarse, T* fine) __attribute__((always_inline)) {
-      for (int dy = 0; dy < args_.stride; ++dy) {
-        for (int64_t x = 0, at = dy * across; x < args_.width; ++x, at += block, fine += across)
-          move_run<N>(args_.to_fine ? coarse + at : fine, args_.to_fine ? fine : coarse + at,
-                      across);
+      const T* source = args_.to_fine ? coarse : fine;
+      T* target = args_.to_fine ? fine : coarse;
+      for (int64_t i = 0; i < outer; ++i) {
+        for (int64_t j = 0; j < middle; ++j, target += across)
+          move_run<N>(source + (j * outer + i) * across, target, across);
       }
     });
   }

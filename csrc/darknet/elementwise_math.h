@@ -7,6 +7,7 @@ namespace torchops {
 
 // act(x·scale + bias), where the scale may be absent.
 struct Affine : ActivatingFormula<Parts<1>, Parts<1, 1>> {
+  static constexpr bool scales_input = true;
   double absent_scale;  // added to the scale, which reads as zero if it is absent
 
   TORCHOPS_ARGUMENT { return x[0] * (p[0] + constant<S>(absent_scale)) + p[1]; }
@@ -20,6 +21,8 @@ struct Affine : ActivatingFormula<Parts<1>, Parts<1, 1>> {
 
 // act(x·gate), with a gate for each channel.
 struct Gated : ActivatingFormula<Parts<1>, Parts<1>> {
+  static constexpr bool scales_input = true;
+
   TORCHOPS_ARGUMENT { return x[0] * p[0]; }
   TORCHOPS_FORWARD { y[0] = activated(argument(x, p)); }
   TORCHOPS_BACKWARD {

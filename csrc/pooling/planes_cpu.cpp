@@ -1,8 +1,6 @@
 // Vectors run across planes: each lane takes the same window of another plane.
 #include "pooling/planes_cpu.h"
 
-#include <utility>
-
 #include "core/cpu.h"
 #include "core/transpose.h"
 
@@ -11,29 +9,38 @@ namespace {
 
 constexpr int kLanes = 16;
 
-// The maxima of one window in each lane. `cells` holds the planes side by side.
-template <class R>
+// The maxima of one window in N lanes. `cells` holds `planes` planes side by side, and lanes past
+// the last are of no use.
+template <class R, int N>
 struct WindowMaxima {
   using Cell = typename Simd<R, 16>::Lane;
-  R values[kLanes];
-  Cell offsets[kLanes];
+  R values[N];
+  Cell offsets[N];
 
-  TORCHOPS_INLINE WindowMaxima(const Pool& pool, const R* cells, int64_t z, int64_t y, int64_t x) {
-    bool first = true;
-    for_each_tap(pool, z, y, x, [&](int64_t at, int tap) {
-      const R* later = cells + at * kLanes;
-      if (std::exchange(first, false)) {
-        std::copy_n(later, kLanes, values);
-        std::fill_n(offsets, kLanes, tap);
-        return;
-      }
+  TORCHOPS_INLINE WindowMaxima(const Pool& pool, const R* cells, int64_t planes, int64_t z,
+                               int64_t y, int64_t x) {
+    // Unlike the members, these are never indexed at run time, and so stay in registers.
+    R best[N];
+    Cell chosen[N];
+    const Cell first = (pool.depth.first_tap(z) * pool.height.kernel + pool.height.first_tap(y)) *
+                           pool.width.kernel +
+                       pool.width.first_tap(x);
+    TORCHOPS_SIMD
+    for (int lane = 0; lane < N; ++lane) {
+      best[lane] = -infinity<R>();
+      chosen[lane] = first;
+    }
+    for_each_tap(pool, z, y, x, [&](int64_t at, Cell tap) __attribute__((always_inline)) {
+      const R* later = cells + at * planes;
       TORCHOPS_SIMD
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const bool taken = replaces(later[lane], values[lane]);
-        values[lane] = taken ? later[lane] : values[lane];
-        offsets[lane] = taken ? tap : offsets[lane];
+      for (int lane = 0; lane < N; ++lane) {
+        const bool taken = replaces(later[lane], best[lane]);
+        best[lane] = either(taken, later[lane], best[lane]);
+        chosen[lane] ^= (chosen[lane] ^ tap) & -Cell{taken};
       }
     });
+    memcpy(values, best, sizeof(best));
+    memcpy(offsets, chosen, sizeof(chosen));
   }
 };
 
@@ -42,30 +49,29 @@ void reduce_planes(const PoolForward& args, int64_t begin, int64_t end) {
   const int64_t inputs = args.input_plane();
   const int64_t outputs = args.output_plane();
   Staging<R> source, target;
-  std::vector<R> cells(inputs * kLanes);
+  Scratch<R, 2048> cells;
+  cells.resize(inputs * std::min<int64_t>(kLanes, end - begin) + kLanes);
   for (int64_t plane = begin; plane < end; plane += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, end - plane);
     const R* planes = source.read(args.input, args.dtype, plane * inputs, lanes * inputs);
     R* maxima = target.target(args.output, args.dtype, plane * outputs, lanes * outputs);
-    if (lanes == kLanes) {
-      run(Cpu{}, Transpose{sizeof(R), 1, kLanes, inputs, planes, cells.data()});
-    } else {
-      for (int64_t lane = 0; lane < lanes; ++lane) {
-        for (int64_t i = 0; i < inputs; ++i) cells[i * kLanes + lane] = planes[lane * inputs + i];
-      }
-    }
-    vectorized([&](auto /*bytes*/) {
+    run(Cpu{}, Transpose{sizeof(R), 1, lanes, inputs, planes, cells.data()});
+    std::fill_n(cells.data() + lanes * inputs, kLanes, 0);
+    vectorized([&](auto bytes) {
+      constexpr int N = kPieceLanes<R, decltype(bytes)::value>;
       const Pool pool = args;
       auto* offsets = static_cast<uint8_t*>(args.offsets);
       for (int64_t z = 0, window = 0; z < pool.depth.output; ++z) {
         for (int64_t y = 0; y < pool.height.output; ++y) {
           for (int64_t x = 0; x < pool.width.output; ++x, ++window) {
-            const WindowMaxima<R> best(pool, cells.data(), z, y, x);
-            for (int64_t lane = 0; lane < lanes; ++lane) {
-              maxima[lane * outputs + window] = best.values[lane];
-              if (offsets != nullptr)
-                offsets[(plane + lane) * outputs + window] =
-                    static_cast<uint8_t>(best.offsets[lane]);
+            for (int64_t first = 0; first < lanes; first += N) {
+              const WindowMaxima<R, N> best(pool, cells.data() + first, lanes, z, y, x);
+              for (int64_t lane = first; lane < lesser(first + N, lanes); ++lane) {
+                maxima[lane * outputs + window] = best.values[lane - first];
+                if (offsets != nullptr)
+                  offsets[(plane + lane) * outputs + window] =
+                      static_cast<uint8_t>(best.offsets[lane - first]);
+              }
             }
           }
         }

@@ -5,6 +5,8 @@
 namespace torchops {
 namespace {
 
+constexpr int64_t kBandCells = 16384;
+
 struct Range {
   int64_t begin, end;
 };
@@ -161,7 +163,6 @@ struct Bands {
   int64_t length, unit, size, count;
 
   Bands(const Pool& pool, bool of_input) {
-    constexpr int64_t kBandCells = 16384;
     const auto length_of = [&](const PoolAxis<int64_t>& each) {
       return of_input ? each.input : each.output;
     };
@@ -193,35 +194,43 @@ void scatter(const PoolScatter& args) {
   const Selection<T, Offset> selection(args);
   const Bands bands(args, true);
   const auto& axis = *bands.axis;
+  const int64_t area = args.input_plane();
+  const T* values = static_cast<const T*>(args.values);
   parallel_ranges(
       args.outer * bands.count, bands.size * bands.unit, [&](int64_t begin, int64_t end) {
         Staging<RealOf<T>> staging;
-        for (int64_t task = begin; task < end; ++task) {
+        // Small planes are cleared and converted several at a time.
+        const int64_t together = bands.count == 1 ? std::max<int64_t>(kBandCells / 4 / area, 1) : 1;
+        for (int64_t task = begin; task < end; task += together) {
           const Range band = bands.at(task);
           const Range covering{
               std::max<int64_t>(band.begin + axis.padding - axis.extent() + axis.stride, 0) /
                   axis.stride,
               std::min((band.end - 1 + axis.padding) / axis.stride + 1, axis.output)};
+          const Windows windows = bands.windows(args, covering);
           const int64_t first = band.begin * bands.unit;
           const int64_t count = (band.end - band.begin) * bands.unit;
-          const int64_t plane = task / bands.count * args.input_plane();
-          RealOf<T>* sums = staging.target(args.result, args.dtype, plane + first, count);
-          std::fill_n(sums, count, 0);
-          const T* values = static_cast<const T*>(args.values);
-          const Windows windows = bands.windows(args, covering);
-          if (selection.goes_by_taps()) {
-            selection.for_each_tap(task / bands.count, windows, {first, first + count},
-                                   [=](int64_t window, int64_t cell, bool selected) {
-                                     sums[cell - first] +=
-                                         zero_unless(selected, widen(values[window]));
-                                   });
-          } else {
-            selection.for_each(task / bands.count, windows, [=](int64_t window, int64_t cell) {
-              if (static_cast<uint64_t>(cell - first) < static_cast<uint64_t>(count))
-                sums[cell - first] += widen(values[window]);
-            });
+          const Range planes{task / bands.count,
+                             task / bands.count + std::min(together, end - task)};
+          const int64_t start = planes.begin * area + first;
+          const int64_t size = (planes.end - planes.begin) * count;
+          RealOf<T>* sums = staging.target(args.result, args.dtype, start, size);
+          std::fill_n(sums, size, 0);
+          for (int64_t plane = planes.begin; plane < planes.end; ++plane, sums += count) {
+            if (selection.goes_by_taps()) {
+              selection.for_each_tap(plane, windows, {first, first + count},
+                                     [=](int64_t window, int64_t cell, bool selected) {
+                                       sums[cell - first] +=
+                                           zero_unless(selected, widen(values[window]));
+                                     });
+            } else {
+              selection.for_each(plane, windows, [=](int64_t window, int64_t cell) {
+                if (static_cast<uint64_t>(cell - first) < static_cast<uint64_t>(count))
+                  sums[cell - first] += widen(values[window]);
+              });
+            }
           }
-          staging.commit(args.result, args.dtype, plane + first, count);
+          staging.commit(args.result, args.dtype, start, size);
         }
       });
 }
