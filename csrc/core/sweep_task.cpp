@@ -7,7 +7,7 @@
 namespace torchops {
 namespace {
 
-constexpr int64_t kLongestRun = 2048;
+constexpr int64_t kLongestRunBytes = 8192;
 constexpr int64_t kWidestGathered = 128;  // wider rows that lie apart are not copied together
 constexpr int64_t kNarrowestRow = 3;      // that is mapped where it lies
 constexpr int kShortVectorBytes = 32;  // a loop maps what fills none of these one element at a time
@@ -61,8 +61,9 @@ bool all_read(const Sweep& sweep, const SweepOperands& counts, const Condition& 
 }
 
 // A run of every operand fits the first-level cache.
-int64_t cached_run(const SweepOperands& counts) {
-  return kLongestRun / (counts.total() > 8 ? 4 : counts.total() > 4 ? 2 : 1);
+int64_t cached_run(const Sweep& sweep, const SweepOperands& counts) {
+  const int bytes = sweep.dtype == DType::float64 ? sizeof(double) : sizeof(float);
+  return kLongestRunBytes / bytes / (counts.total() > 8 ? 4 : counts.total() > 4 ? 2 : 1);
 }
 
 // Memory idles at the end of each run, so those that keep nothing in the cache are long. An absent
@@ -74,7 +75,7 @@ int64_t streamed_run(const Sweep& sweep, const SweepOperands& counts) {
                       std::any_of(sweep.inputs, sweep.inputs + counts.inputs, is_absent) ||
                       std::any_of(sweep.outputs, sweep.outputs + counts.outputs, is_absent);
   return std::clamp(ceil_div(sweep.rows * sweep.columns(), kRunsOfThread * thread_count()),
-                    cached_run(counts), absent ? kLongestWithAbsent : kLongest);
+                    cached_run(sweep, counts), absent ? kLongestWithAbsent : kLongest);
 }
 
 // Spreading parameters out pays only where many rows of small planes share them.
@@ -119,7 +120,7 @@ CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool st
     CpuTiling tiling = tiling_of(sweep, even_tile(columns, kWidestTile), 1);
     tiling.in_place = readable;
     const SweepOperands in_arrays{counts.inputs, staged ? 2 : 0, counts.outputs, 0};
-    tiling.plane_run = readable && !staged ? kDirectRun : cached_run(in_arrays);
+    tiling.plane_run = readable && !staged ? kDirectRun : cached_run(sweep, in_arrays);
     return tiling;
   }
   const bool dense_outputs = std::all_of(
@@ -136,7 +137,7 @@ CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool st
                           (rises || columns * size_of(sweep.dtype) % kShortVectorBytes == 0);
   const bool streams =
       !staged && counts.parameters == 0 && readable && (sweep.rows == 1 || row_by_row);
-  const int64_t run = streams ? streamed_run(sweep, counts) : cached_run(counts);
+  const int64_t run = streams ? streamed_run(sweep, counts) : cached_run(sweep, counts);
   int64_t merged = dense || row_by_row || columns <= kWidestGathered
                        ? std::clamp<int64_t>(run / columns, 1, sweep.rows)
                        : 1;
@@ -202,13 +203,34 @@ void SweepTask<R>::run(int64_t task, R* partials, const Loop& prepare, const Loo
 
   const int64_t top = group * sweep_.rows + split * tiling_.task_rows;
   const int64_t end = std::min(top + tiling_.task_rows, (group + 1) * sweep_.rows);
+  // A processor does not foresee the jump to the next row of a tile.
+  constexpr int64_t kMostCachedBytes = 1 << 23;
+  const bool prefetches =
+      layout.tiles > 1 && counts_.parameters > 0 && planes.inner == 0 &&
+      sweep_.has_dense_columns() &&
+      sweep_.groups * sweep_.rows * width * size_of(sweep_.dtype) > kMostCachedBytes;
   for (int64_t row = top; row < end; row += tiling_.merged_rows) {
+    if (prefetches && row + 1 < end) prefetch(row + 1, first, columns);
     planes.inner > 0
         ? run_planes(row, first, columns, loop)
         : run_rows(row, std::min(tiling_.merged_rows, end - row), first, columns, loop);
   }
   if (partials != nullptr)
     gather_sums(first, columns, partials + layout.at(group, split, tile, 0) * counts_.sums);
+}
+
+// Inlined by force, since GCC drops a call that only prefetches.
+template <class R>
+TORCHOPS_INLINE void SweepTask<R>::prefetch(int64_t row, int64_t first, int64_t columns) const {
+  constexpr int kLineBytes = 64, kSecondLevel = 2;
+  const DType dtype = sweep_.dtype;
+  for (int64_t column = first; column < first + columns; column += kLineBytes / size_of(dtype)) {
+    for (int n = 0; n < counts_.inputs; ++n) {
+      const auto [data, pitch] = sweep_.inputs[n];
+      if (data != nullptr)
+        __builtin_prefetch(advance(data, dtype, row * pitch + column), 0, kSecondLevel);
+    }
+  }
 }
 
 template <class R>

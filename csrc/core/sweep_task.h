@@ -69,6 +69,7 @@ class SweepTask {
  private:
   void load_parameters(int64_t group, int64_t first, int64_t columns, const Loop& prepare);
   void spread_parameters(int64_t first, int64_t columns);
+  TORCHOPS_INLINE void prefetch(int64_t row, int64_t first, int64_t columns) const;
   void run_planes(int64_t row, int64_t first, int64_t columns, const Loop& loop);
   void run_rows(int64_t row, int64_t rows, int64_t first, int64_t columns, const Loop& loop);
   void gather_sums(int64_t first, int64_t columns, R* partials) const;
