@@ -121,6 +121,11 @@ def check_transposition(draw, dtype):
     for _ in range(8):
         x = normal(2, draw.choice(WIDTHS), 1, draw.choice([*WIDTHS, 1000])).to(dtype)
         assert_identical(torchops.flatten(x), darknet_formulas.flatten(x))
+        x = turned(normal(2, 3, 2 * draw.randint(1, 10), 4 * draw.randint(1, 5)).to(dtype))
+        assert_identical(torchops.flatten(x), darknet_formulas.flatten(x))
+        assert_identical(torchops.reorg3d(x, 2), darknet_formulas.reorg3d(x, 2))
+        x = turned(normal(draw.randint(4, 300), 4 * draw.randint(1, 5)).to(dtype))
+        assert_identical(torchops.split4(x), x.chunk(4, -1))
 
 
 def check_lines(draw, dtype):

@@ -30,13 +30,16 @@ template <class From, class To>
 void convert_rows(const From* source, int64_t source_stride, To* target, int64_t target_stride,
                   int64_t rows, int64_t width) {
   with_piece_size(width, [&](auto piece) {
-    vectorized([=](auto /*bytes*/) {
+    vectorized([=](auto bytes) {
       for (int64_t row = 0; row < rows; ++row) {
         each_overlapping_piece(piece, 0, width, [=](auto size, int64_t first) {
           const From* from = source + row * source_stride + first;
           To* to = target + row * target_stride + first;
-          TORCHOPS_SIMD
-          for (int i = 0; i < decltype(size)::value; ++i) assign(to[i], from[i]);
+          if constexpr (std::is_same_v<From, To>) {
+            memcpy(to, from, size * sizeof(To));
+          } else {
+            convert_lanes<decltype(size)::value>(bytes, from, to);
+          }
         });
       }
     });

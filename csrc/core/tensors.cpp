@@ -66,10 +66,10 @@ void copy_into(const Tensor& target, const Tensor& source) {
 }
 
 bool has_large_turned_planes(const Tensor& tensor) {
-  constexpr int64_t kLeastSide = 8, kLeastArea = 1024;
+  constexpr int64_t kLeastSide = 8, kLeastGpuArea = 1024;
   return tensor.is_floating_point() && has_turned_planes(tensor) &&
          std::min(tensor.size(-1), tensor.size(-2)) >= kLeastSide &&
-         tensor.size(-1) * tensor.size(-2) >= kLeastArea;
+         (tensor.is_cpu() || tensor.size(-1) * tensor.size(-2) >= kLeastGpuArea);
 }
 
 bool has_turned_planes(const Tensor& tensor) {

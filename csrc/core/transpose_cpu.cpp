@@ -10,6 +10,15 @@ constexpr int kEdge = 16;
 template <int Rows, int Columns, class Word>
 TORCHOPS_INLINE void transpose_tile(const Word* source, int64_t source_stride, Word* target,
                                     int64_t target_stride) {
+  if constexpr (Rows * Columns <= 32 && sizeof(Word) > 2) {  // too few to repay shuffles
+    TORCHOPS_UNROLL
+    for (int64_t column = 0; column < Columns; ++column) {
+      TORCHOPS_UNROLL
+      for (int64_t row = 0; row < Rows; ++row)
+        target[column * target_stride + row] = source[row * source_stride + column];
+    }
+    return;
+  }
   Word tile[Rows * Columns];
   Word turned[Rows * Columns];
   for (int64_t row = 0; row < Rows; ++row) {

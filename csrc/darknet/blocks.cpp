@@ -40,8 +40,8 @@ c10::SymDimVector mapped_sizes(const Tensor& x, int64_t stride, bool copies) {
 // A GPU's copy reads across transposed planes sooner if L2 keeps them, or their elements are wide.
 bool suits_transposing(const Tensor& x) {
   constexpr int64_t kMostCached = 1 << 23;
-  return has_large_turned_planes(x) &&
-         (x.is_cpu() || (x.element_size() < 8 && x.numel() > kMostCached));
+  if (x.is_cpu()) return has_turned_planes(x);
+  return has_large_turned_planes(x) && x.element_size() < 8 && x.numel() > kMostCached;
 }
 
 template <bool ToFine>

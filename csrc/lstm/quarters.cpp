@@ -44,8 +44,9 @@ void split_into(const Tensors& quarters, const Tensor& whole) {
   Inputs held;
   const auto found = placement_of(whole, at::MemoryFormat::Contiguous, whole.size(-1));
   // The quarters of one transposed matrix are dense matrices themselves.
-  const bool turned =
-      (!found || whole.is_cpu()) && has_large_turned_planes(whole) && sweep.rows == whole.size(-2);
+  constexpr int64_t kLeastTurned = 1024;
+  const bool turned = (!found || (whole.is_cpu() && whole.numel() >= kLeastTurned)) &&
+                      has_large_turned_planes(whole) && sweep.rows == whole.size(-2);
   if (turned || (suits_aten(whole) && (whole.stride(-1) == 1 || !found))) {
     for (int n = 0; n < 4; ++n) {
       if (!quarters[n].defined()) continue;
