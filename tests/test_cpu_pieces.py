@@ -108,13 +108,17 @@ def check_rows(draw, dtype):
         assert_matches_formula(*pair, place(arguments, CPU, dtype))
 
 
-def check_warp(draw, dtype):
-    arguments = {
-        "input": normal(2, 9, draw.choice(WIDTHS)),
-        "index": torch.randint(9, (2, 7, 4)),
-        "weight": normal(2, 7, 4),
+def warp_arguments(channels, points=7):
+    return {
+        "input": normal(2, 9, channels),
+        "index": torch.randint(9, (2, points, 4)),
+        "weight": normal(2, points, 4),
     }
-    assert_matches_formula(torchops.warp, gauss_newton_formulas.warp, place(arguments, CPU, dtype))
+
+
+def check_warp(draw, dtype):
+    arguments = place(warp_arguments(draw.choice(WIDTHS)), CPU, dtype)
+    assert_matches_formula(torchops.warp, gauss_newton_formulas.warp, arguments)
 
 
 def check_transposition(draw, dtype):
@@ -139,7 +143,7 @@ def check_lines(draw, dtype):
 
 
 def check_lists(draw, dtype):
-    lengths = [*draw.sample(WIDTHS, 3), 8192 + draw.choice(WIDTHS)]
+    lengths = [*draw.sample(WIDTHS, 3), 2048 + draw.choice(WIDTHS)]
     arguments = darknet.adam_arguments(*((length,) for length in lengths))
     for name in ("params", "grads", "exp_avgs", "exp_avg_sqs"):
         arguments[name] = [tensor.to(dtype) for tensor in arguments[name]]
@@ -208,16 +212,32 @@ def test_large_planes_that_need_a_copy(layout, dtype):
     assert_matches_formula(torchops.channel_affine, darknet_formulas.channel_affine, arguments)
 
 
-def test_sums_over_planes_ignore_the_number_of_threads():
-    arguments = place(darknet.batch_norm_arguments(4, 9, 95, 97), CPU, torch.float32)
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (torchops.batch_norm_act, lambda: darknet.batch_norm_arguments(4, 9, 95, 97)),
+        (torchops.warp, lambda: warp_arguments(2, points=9001)),
+        (torchops.warp, lambda: warp_arguments(3, points=9001)),
+    ],
+    ids=["planes", "two channels", "three channels"],
+)
+def test_results_ignore_the_number_of_threads(function, arguments):
+    arguments = place(arguments(), CPU, torch.float32)
     threads, found = torch.get_num_threads(), []
     try:
-        for count in (1, 3):
+        for count in (1, 5):
             torch.set_num_threads(count)
-            found.append(derivatives(torchops.batch_norm_act, arguments, order=1))
+            found.append(derivatives(function, arguments, order=2))
     finally:
         torch.set_num_threads(threads)
     assert_identical(*found)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_softmax_takes_gradients_whose_sum_would_overflow(dim):
+    x = torch.zeros(512, 1024, requires_grad=True)
+    (slope,) = torch.autograd.grad(torchops.softmax(x, dim), x, torch.full_like(x, 2.0**126))
+    assert_identical(slope, torch.zeros_like(x))
 
 
 @every_dtype

@@ -69,13 +69,16 @@ void vectorized_ranges(int64_t count, int64_t cost, const Body& body) {
   });
 }
 
+// The floats in the widest vector, and so the longest piece.
+constexpr int kMostLanes = 16;
+
 // The reals in a vector, or else the shortest piece of several.
 template <class R, int Bytes>
 constexpr int kPieceLanes = std::max<int>(Bytes / sizeof(R), 4);
 
 // Calls body(Int<size>) with the longest piece that `count` elements fill. Arrays stay in registers
 // only if `Most` is no more than a vector's lanes.
-template <int Most = 16, class Body>
+template <int Most = kMostLanes, class Body>
 TORCHOPS_INLINE void with_piece_size(int64_t count, const Body& body) {
   if constexpr (Most < 4) {
     body(Int<1>{});
@@ -107,7 +110,8 @@ TORCHOPS_INLINE bool is_lane_new(int lane, Lane repeated) {
   if constexpr (std::is_same_v<Lane, Int<0>>) {
     return true;
   } else {
-    static constexpr Lane kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    static constexpr Lane kNumbers[kMostLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                  8, 9, 10, 11, 12, 13, 14, 15};
     return kNumbers[lane] >= repeated;
   }
 }
@@ -142,12 +146,12 @@ TORCHOPS_INLINE void add_terms(Index count, S (&sums)[N], const Body& body) {
       };
       for (const Index end = i + lesser<Index>(kRun, count - i); i <= end - kLanes; i += kLanes)
         add_vector(i, Int<0>{});
-      if (Repeatable && kLanes == 16 && i < count && i > count - kLanes) {
+      if (Repeatable && kLanes == kMostLanes && i < count && i > count - kLanes) {
         add_vector(count - kLanes, static_cast<Lane>(kLanes - (count - i)));
         i = count;
       }
       // Read as they were written, which for a few doubles is in halves.
-      using Parts = Simd<R, kLanes == 16 ? kLanes * sizeof(R) : 16>;
+      using Parts = Simd<R, kLanes == kMostLanes ? kLanes * sizeof(R) : 16>;
       const auto total = [](const R* lanes) {
         auto sum = Parts::load(lanes);
         if constexpr (Parts::lanes < kLanes) sum += Parts::load(lanes + Parts::lanes);
@@ -158,7 +162,7 @@ TORCHOPS_INLINE void add_terms(Index count, S (&sums)[N], const Body& body) {
         sums[n] += make_scalar<S>(total(running[n][0]), total(running[n][kParts<S> - 1]));
     }
   };
-  add_vectors(Int<16>{});
+  add_vectors(Int<kMostLanes>{});
   add_vectors(Int<4>{});
   for (; i < count; ++i) {
     S terms[N];

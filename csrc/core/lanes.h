@@ -10,9 +10,6 @@
 
 namespace torchops {
 
-// What one conversion takes at most.
-constexpr int kMostLanes = 16;
-
 namespace detail {
 
 #ifdef __x86_64__

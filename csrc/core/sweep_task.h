@@ -4,31 +4,9 @@
 #pragma once
 
 #include "core/cpu.h"
-#include "core/sweep.h"
+#include "core/sweep_tiling.h"
 
 namespace torchops {
-
-struct SweepOperands {
-  int inputs, parameters, outputs, sums;
-
-  int total() const { return inputs + parameters + outputs + sums; }
-};
-
-// How a sweep is cut into tasks. With sums it ignores the number of threads, so that they do too.
-struct CpuTiling {
-  int64_t merged_rows;  // narrow rows are taken several at a time
-  int64_t task_rows;
-  PartialSums partials;
-  bool in_place =
-      false;  // whether loops may read and write the tensors, and not copies of them as reals
-  bool row_by_row = false;  // whether merged rows stay apart
-  bool streams = false;     // whether runs are too long for a task's arrays
-  int64_t plane_run =
-      0;  // with large planes, the columns of a tile that make a run; otherwise zero
-
-  // A map that is not `staged` keeps nothing in arrays of its own.
-  static CpuTiling of(const Sweep& sweep, const SweepOperands& counts, bool staged);
-};
 
 // All of a task but the map's own loop, which is thus the only code compiled for each map.
 template <class R>

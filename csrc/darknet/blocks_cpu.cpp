@@ -292,23 +292,21 @@ class BlockRows {
   R scale_;
 };
 
+template <class T>
+void map_rows(const Blocks& args, int64_t begin, int64_t end) {
+  const auto rows = [&](auto bytes) {
+    return BlockRows<T, decltype(bytes)::value>(args, begin, end);
+  };
+  if (args.inner > 1) return vectorized([&](auto bytes) { rows(bytes).map_pixels(); });
+  vectorized([&](auto bytes) { rows(bytes).map_planes(); });
+}
+
 }  // namespace
 
 void run(Cpu /*device*/, const Blocks& args) {
-  with_storage(args.dtype, [&](auto type) {
-    parallel_ranges(args.rows, args.width * args.inner * args.stride * args.stride,
-                    [&](int64_t begin, int64_t end) {
-                      with_flag(args.inner > 1, [&](auto pixels) {
-                        vectorized([&](auto bytes) {
-                          const BlockRows<decltype(type), decltype(bytes)::value> rows(args, begin,
-                                                                                       end);
-                          if constexpr (decltype(pixels)::value)
-                            rows.map_pixels();
-                          else
-                            rows.map_planes();
-                        });
-                      });
-                    });
+  const int64_t cost = args.width * args.inner * args.stride * args.stride;
+  parallel_ranges(args.rows, cost, [&](int64_t begin, int64_t end) {
+    with_storage(args.dtype, [&](auto type) { map_rows<decltype(type)>(args, begin, end); });
   });
 }
 

@@ -7,7 +7,7 @@
 namespace torchops {
 namespace {
 
-constexpr int64_t kChunk = 8192;
+constexpr int64_t kChunk = 2048;
 
 // One loop reads and writes every operand, so that memory serves them all at once.
 template <class T, class Update>

@@ -91,13 +91,13 @@ struct Softmax {
     }();
     const S total = row.sum(team, row.width, [](const S& weight) { return weight; }, weights);
     S pulled{};
-    if constexpr (AnyRow::pass != 0 && AnyRow::spare_work > 0) {
-      // A CPU overlaps this sum with the other, since it does not wait for it.
-      pulled = row.sum(
-          team, row.width,
-          [](const S& weight, const S& grad) { return pull<Logarithm>(weight, grad); }, weights,
-          row.inputs[1]);
-      if (!Logarithm) pulled = pulled * reciprocal(total);
+    if constexpr (AnyRow::pass != 0 && AnyRow::spare_work > 0 && !Logarithm) {
+      // A CPU overlaps this sum with the other, for which it does not wait. A mean cannot overflow.
+      const PartOf<S> share = PartOf<S>{1} / row.width;
+      const auto term = [share](const S& weight, const S& grad) {
+        return pull<false>(weight * share, grad);
+      };
+      pulled = row.sum(team, row.width, term, weights, row.inputs[1]) * reciprocal(total * share);
     } else if constexpr (AnyRow::pass != 0) {
       const S inverse = reciprocal(total);
       pulled = row.sum(
@@ -108,7 +108,7 @@ struct Softmax {
     write<Logarithm>(team, row, weights, largest, total, pulled);
   }
 
-  // grad_x is written before y, so that they may replace grad_y and x.
+  // grad_x is written before y, so that on a GPU they may replace grad_y and x.
   template <bool Logarithm, class Team, class AnyRow, class Weights, class S>
   TORCHOPS_INLINE void write(const Team& team, const AnyRow& row, const Weights& weights,
                              PartOf<S> largest, const S& total, const S& pulled) const {

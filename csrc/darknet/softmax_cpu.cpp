@@ -128,8 +128,8 @@ void run_planes(const SegmentedSoftmax& args) {
   with_flag(args.formula.logarithm, [&](auto logarithm) {
     parallel_ranges(args.outer * args.segments * tiles, cost, [&](int64_t begin, int64_t end) {
       Scratch<ScalarOf<Pass, T>, 4096> weights;
-      weights.resize(longest * round_up(std::min(width + kMostLanes, args.inner),
-                                        width < kMostLanes ? 8 : kMostLanes));
+      const int64_t widest = std::min(width + kMostLanes, args.inner);
+      weights.resize(longest * (widest + std::min<int64_t>(widest, kMostLanes)));
       vectorized([&](auto bytes) {
         with_piece_size<kPieceLanes<RealOf<T>, decltype(bytes)::value>>(
             width, [&](auto size) __attribute__((always_inline)) {
@@ -172,8 +172,9 @@ void run_transposed(const SegmentedSoftmax& args) {
         run(Cpu{}, Transpose{sizeof(T), 1, args.length, turned.inner, staged,
                              static_cast<T*>(data) + number * size});
       };
-      turned = turned.staged<Pass>(stage);
-      // Overlapping pieces read their inputs twice.
+      turned.x.value = stage(0, args.x.value);
+      if (Pass > 0) turned.grad_y = stage(1, args.grad_y);
+      if (Pass > 1) turned.x.tangent = stage(2, args.x.tangent);
       turned.y = args.y == nullptr ? nullptr : &buffer[(Pass + 1) * size];
       turned.grad_x = args.grad_x == nullptr ? nullptr : &buffer[(Pass + 2) * size];
       run_planes<Pass, T>(turned);

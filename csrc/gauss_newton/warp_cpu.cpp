@@ -75,8 +75,13 @@ TORCHOPS_INLINE void blend(Bytes bytes, const WarpForward& args, int64_t begin, 
     };
     if (channels == 1) {
       piece(Int<1>{}, 0);
-    } else if (furthest <= last_start && point + 1 < end) {
+    } else if (furthest <= last_start) {
+      // The last point takes the same path, or its rounding would depend on the number of threads.
+      T spare[kPiece];
+      T* target = output;
+      if (point + 1 == end) output = spare;
       piece(Int<kPiece>{}, 0);
+      if (target != output) std::copy_n(spare, channels, target);
     } else if (kIsDual<S> || args.input_strides[2] == 1) {
       each_overlapping_piece(channels, piece);
     } else {
