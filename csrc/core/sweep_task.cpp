@@ -155,7 +155,7 @@ void SweepTask<R>::run_rows(int64_t row, int64_t rows, int64_t first, int64_t co
   for (int n = 0; n < counts_.inputs; ++n) {
     const auto [data, pitch] = sweep_.inputs[n];
     const Spacing& spacing = sweep_.spacings[n];
-    if (in_place && is_constant(sweep_, n)) {
+    if (in_place && constants_[n] != nullptr) {
       inputs[n] = constants_[n].get();
     } else if (in_place && data != nullptr) {
       inputs[n] = advance(data, dtype, row * pitch + first);
@@ -222,6 +222,10 @@ void SweepTask<R>::spread_parameters(int64_t first, int64_t columns) {
 template <class R>
 void SweepTask<R>::gather_sums(int64_t first, int64_t columns, R* partials) const {
   const int64_t inner = sweep_.inner;
+  const int64_t channels = channels_in(first, columns, inner);
+  const bool per_channel = inner == 1 || planes.inner > 0;
+  const int64_t skipped = first % inner;  // of the first channel's columns
+  R* own = partials + first / inner * counts_.sums;
   vectorized([&](auto /*bytes*/) {
     for (int n = 0; n < counts_.sums; ++n) {
       R* terms = sums[n];
@@ -229,16 +233,15 @@ void SweepTask<R>::gather_sums(int64_t first, int64_t columns, R* partials) cons
         TORCHOPS_SIMD
         for (int64_t i = 0; i < columns; ++i) terms[i] += terms[row * columns + i];
       }
-      const int64_t channels = channels_in(first, columns, inner);
-      const bool per_channel = inner == 1 || planes.inner > 0;
-      for (int64_t i = 0; per_channel && i < channels; ++i)
-        partials[(first / inner + i) * counts_.sums + n] = terms[i];
-      for (int64_t channel = first / inner, column = 0; !per_channel && column < columns;
-           ++channel) {
-        const int64_t count = std::min((channel + 1) * inner - first, columns) - column;
+      if (per_channel) {
+        for (int64_t i = 0; i < channels; ++i) own[i * counts_.sums + n] = terms[i];
+        continue;
+      }
+      for (int64_t channel = 0, column = 0; channel < channels; ++channel) {
+        const int64_t count = std::min((channel + 1) * inner - skipped, columns) - column;
         R total[1] = {};
         add_terms<true>(count, total, [&](int64_t i, R(&term)[1]) { term[0] = terms[column + i]; });
-        partials[channel * counts_.sums + n] = total[0];
+        own[channel * counts_.sums + n] = total[0];
         column += count;
       }
     }

@@ -19,7 +19,7 @@ TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, 
   };
   // A single window would take branches, which no processor can predict.
   const auto at_edge = [&](int64_t window) {
-    const int64_t start = window * Stride - axis.padding;
+    const int64_t start = axis.start(window);
     R best = input[greater<int64_t>(start, 0)];
     for (int k = 1; k < Taps; ++k) {
       const R cell = input[std::clamp<int64_t>(start + k, 0, axis.input - 1)];
@@ -37,7 +37,7 @@ TORCHOPS_INLINE void reduce_line(const PoolAxis<int64_t>& axis, const R* input, 
   const bool has_room = later * axis.output > kLanes && later * axis.input > kLanes * Stride + Taps;
   const int64_t count =
       has_room && begin < end ? round_up(end - begin - kSingle, kLanes) + kSingle : end - begin;
-  const R* cells = input + (begin * Stride - axis.padding);
+  const R* cells = input + axis.start(begin);
   R* maxima = output + begin;
   TORCHOPS_SIMD
   for (int64_t i = 0; i < count; ++i) maxima[i] = maximum(cells + i * Stride);
