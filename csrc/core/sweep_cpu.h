@@ -169,7 +169,7 @@ template <class Map>
 void run(Cpu /*device*/, const MapSweep<Map>& job) {
   const Sweep& sweep = job.sweep;
   static_assert(Map::sums == 0 || Map::parameters > 0,
-                "rows without parameters may be mapped past their ends");
+                "elements without parameters may be mapped twice");
   static constexpr SweepOperands kCounts{Map::inputs, Map::parameters, Map::outputs, Map::sums};
   with_real(sweep.dtype, [&](auto real) {
     using R = decltype(real);

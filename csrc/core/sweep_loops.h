@@ -67,16 +67,23 @@ TORCHOPS_INLINE void each_by_columns(Int<Bytes> bytes, Elements<T, Keeps, R, Map
                              for (int n = 0; n < Keeps::sums; ++n) sums.at[n][i] += terms[n];
                            };
   const int64_t length = Map::parameters > 0 ? count : task.row_length;
-  const int64_t covered = Map::parameters > 0 ? count : task.covered_length;
+  // A row's last vector overlaps the one before. Reading on into the gap would be simpler, but a
+  // gap may hold subnormal numbers, which slow some processors tenfold.
+  constexpr int kShort = 32 / sizeof(T);  // a loop maps any fewer one at a time
+  const int64_t whole = length < count ? length / kShort * kShort : count;
   for (int64_t start = 0; start < count; start += length) {
-    const int64_t end = lesser(start + covered, count);
+    const int64_t end = lesser(start + length, count);
     if constexpr (!std::is_same_v<T, Half>) {
-      TORCHOPS_SIMD
-      for (int64_t i = start; i < end; ++i) element(i, elements.inputs.at, elements.outputs.at, i);
+      for (int64_t first = start, last = start + whole;; first = end - kShort, last = end) {
+        TORCHOPS_SIMD
+        for (int64_t i = first; i < last; ++i)
+          element(i, elements.inputs.at, elements.outputs.at, i);
+        if (Map::parameters > 0 || last == end) break;
+      }
     } else {
       constexpr int kLanes = Bytes / sizeof(R);
       for (int64_t next = start; next < end; next += kLanes) {
-        const int64_t i = lesser(next, count - kLanes);
+        const int64_t i = lesser(next, end - kLanes);
         elements.vector(bytes, i,
                         [&](int lane, const auto& from, const auto& to)
                             __attribute__((always_inline)) { element(i + lane, from, to, lane); });

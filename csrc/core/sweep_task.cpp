@@ -67,7 +67,7 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Sweep
   take(sums, counts.sums, length_);
   take(derivatives, orders, run);
   planes.inner = by_planes ? sweep.inner : 0;
-  row_length = covered_length = length_;
+  row_length = run;
   for (int n = 0; n < counts.inputs && tiling.in_place; ++n) {
     if (!is_constant(sweep, n)) continue;
     const int bytes = size_of(sweep.dtype);
@@ -79,7 +79,6 @@ SweepTask<R>::SweepTask(const Sweep& sweep, const CpuTiling& tiling, const Sweep
   }
   if (!tiling.row_by_row) return;
   row_length = sweep.columns();
-  covered_length = round_up(row_length, kShortVectorBytes / size_of(sweep.dtype));
   for (int n = 0; n < counts.inputs; ++n)
     gaps[n] = sweep.inputs[n].data == nullptr || is_constant(sweep, n)
                   ? 0

@@ -34,9 +34,9 @@ class SweepTask {
   R* parameters[Sweep::kMost];
   R* sums[Sweep::kMost];
   R* derivatives[3] = {};
-  // A run without parameters may be several rows, which a gap follows in each input. They are
-  // mapped in whole vectors, whose excess the next rows overwrite.
-  int64_t row_length, covered_length;
+  // A run without parameters may be several rows, which a gap follows in each input. Each fills a
+  // vector.
+  int64_t row_length;
   int64_t gaps[Sweep::kMost] = {};
   // For large planes, the arrays of parameters and sums have a place for each channel of the tile.
   // A run has at least a vector of every plane that it touches.

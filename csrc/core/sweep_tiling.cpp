@@ -9,7 +9,6 @@ namespace {
 
 constexpr int64_t kLongestRunBytes = 8192;
 constexpr int64_t kWidestGathered = 128;  // wider rows that lie apart are not copied together
-constexpr int64_t kNarrowestRow = 3;      // that is mapped where it lies
 constexpr int64_t kMostRuns = 256;        // of a task, which bounds the rounding error of its sums
 
 // Whether every input that loops read from its tensor meets condition(n).
@@ -92,12 +91,9 @@ CpuTiling CpuTiling::of(const Sweep& sweep, const SweepOperands& counts, bool st
   const bool dense = dense_outputs && all_read(sweep, counts, [&](int n) {
                        return sweep.inputs[n].pitch == columns;
                      });
-  // What is read past a row's end must lie inside the tensor.
-  const bool rises =
-      all_read(sweep, counts, [&](int n) { return sweep.inputs[n].pitch >= columns; });
+  // Gathering narrower rows costs less than mapping the overlap of their vectors.
   const bool row_by_row = !dense && dense_outputs && readable && counts.parameters == 0 &&
-                          columns >= (halves ? kMostLanes : kNarrowestRow) &&
-                          (rises || columns * size_of(sweep.dtype) % kShortVectorBytes == 0);
+                          columns >= (staged ? 2 : 1) * kMostLanes;
   const bool streams =
       !staged && counts.parameters == 0 && readable && (sweep.rows == 1 || row_by_row);
   const int64_t run = streams ? streamed_run(sweep, counts) : cached_run(sweep, counts);

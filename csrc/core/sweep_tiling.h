@@ -5,8 +5,6 @@
 
 namespace torchops {
 
-constexpr int kShortVectorBytes = 32;  // a loop maps what fills none of these one element at a time
-
 // Whether input n is one value for all elements, as the gradient of a sum is.
 bool is_constant(const Sweep& sweep, int n);
 
