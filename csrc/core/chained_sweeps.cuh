@@ -17,9 +17,11 @@ void run_by_channels(const Gpu& gpu, const MapSweep<First>& first, const Second&
   if ((allows_teams && try_channel_teams(gpu, first, second, prologue)) ||
       try_small_channels(gpu, first, second, prologue))
     return;
-  if constexpr (!std::is_same_v<Prologue, NoPrologue>)
-    for_each(gpu, first.sweep.groups * first.sweep.channels, prologue);
-  run(gpu, first);
+  if constexpr (kHasPrologue<Prologue>) {
+    run_by_columns(gpu, first, prologue);
+  } else {
+    run(gpu, first);
+  }
   if constexpr (!std::is_same_v<Second, NoSecondMap>) run(gpu, second);
 }
 

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMostTeamThreads, 2)
   const bool active = global_thread() >> tiling.size_bits < first.sweep.channels;
   const int channel = active ? static_cast<int>(global_thread() >> tiling.size_bits) : 0;
   // The blocks of a cluster all store the same values, and each then reads its own.
-  if constexpr (!std::is_same_v<Prologue, NoPrologue>) {
+  if constexpr (kHasPrologue<Prologue>) {
     if (team.leads() && active) prologue(channel);
     team.sync();
   }

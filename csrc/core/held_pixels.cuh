@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kPixelThreads, 1)
   };
   TORCHOPS_ROLLED
   for (int n = 0; n < kAhead; ++n) fetch_next();
-  if constexpr (!std::is_same_v<Prologue, NoPrologue>) {
+  if constexpr (kHasPrologue<Prologue>) {
     spread_over_grid(static_cast<int>(job.first.sweep.channels), job.prologue);
     sync_grid();
   }

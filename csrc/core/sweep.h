@@ -137,6 +137,9 @@ struct NoPrologue {
   TORCHOPS_INLINE void operator()(int64_t /*channel*/) const {}
 };
 
+template <class Prologue>
+constexpr bool kHasPrologue = !std::is_same_v<Prologue, NoPrologue>;
+
 // A sweep whose prologue runs first, once for each channel.
 template <class Map, class Prologue>
 struct PreparedSweep {

@@ -22,6 +22,7 @@ struct GpuTiling {
   bool finishes;  // whether a block holds whole sums
   Divisor by_across, by_tiles, by_splits, by_inner;
   PartialSums partials;
+  bool runs_prologue = false;  // whether blocks run it for their own channels
 };
 
 // Maps with many operands take narrower packs, to stay within their registers.
@@ -220,11 +221,24 @@ __device__ __forceinline__ void map_leftover(const MapSweep<Map>& job, int64_t a
   }
 }
 
+// Blocks that share a channel all store the same values, and each then reads its own.
+template <class Prologue>
+__device__ __forceinline__ void run_prologue(const Sweep& sweep, const GpuTiling& tiling, int group,
+                                             int tile, const Prologue& prologue) {
+  const int64_t first = tile * tiling.partials.tile_columns;
+  const int64_t last = min(first + tiling.partials.tile_columns, tiling.columns) - 1;
+  for (int64_t channel = channel_of(sweep, tiling, first) + threadIdx.x;
+       channel <= channel_of(sweep, tiling, last); channel += blockDim.x)
+    prologue(tiling.period > 0 ? channel % tiling.period : group * sweep.channels + channel);
+  __syncthreads();
+}
+
 // Only a `Spaced` instance, which takes single elements, reads operands whose spacing is not dense.
-template <class Map, class T, int V, bool Spaced>
+template <class Map, class T, int V, bool Spaced, class Prologue>
 __global__ void __launch_bounds__(kSweepThreads)
     sweep_kernel(const __grid_constant__ MapSweep<Map> job,
-                 const __grid_constant__ GpuTiling tiling, RealOf<T>* partials) {
+                 const __grid_constant__ GpuTiling tiling,
+                 const __grid_constant__ Prologue prologue, RealOf<T>* partials) {
   using R = RealOf<T>;
   constexpr int kAhead = kRowsAhead<Map, T, V>;
   const Sweep& sweep = job.sweep;
@@ -245,6 +259,9 @@ __global__ void __launch_bounds__(kSweepThreads)
       sweep.rows - (column >= tiling.last_row_columns) - first_row, int64_t{tiling.block_rows}));
   R sums[V][slots(Map::sums)] = {};
   if (Map::sums > 0) let_next_kernel_start();
+  if constexpr (kHasPrologue<Prologue>) {
+    if (tiling.runs_prologue) run_prologue(sweep, tiling, group, tile, prologue);
+  }
   if (y < tiling.down && column < tiling.columns) {
     // The block's corner is uniform, and positions within a block fit 32 bits.
     const int64_t top = group * sweep.rows + first_row;
@@ -371,20 +388,20 @@ int rows_to_join(const Sweep& sweep, int pack);
 Sweep with_joined_rows(Sweep sweep, int rows);
 
 // A row of the kernel is `joined` rows of the sweep.
-template <class Map, class T, int V>
-void launch_sweep(const Gpu& gpu, const MapSweep<Map>& given, int64_t last_row_elements,
-                  int joined = 1) {
+template <class Map, class T, int V, class Prologue>
+void launch_sweep(const Gpu& gpu, const MapSweep<Map>& given, const Prologue& prologue,
+                  int64_t last_row_elements, int joined = 1) {
   using R = RealOf<T>;
   const MapSweep<Map>& job =
       joined == 1 ? given
                   : MapSweep<Map>{given.map, with_joined_rows(given.sweep, joined), given.summing};
   const Sweep& sweep = job.sweep;
   constexpr bool kMayBeSpaced = V == 1 && !kHasParts<Map>;
-  const auto kernel =
-      is_dense(sweep) ? sweep_kernel<Map, T, V, false> : sweep_kernel<Map, T, V, kMayBeSpaced>;
+  const auto kernel = is_dense(sweep) ? sweep_kernel<Map, T, V, false, Prologue>
+                                      : sweep_kernel<Map, T, V, kMayBeSpaced, Prologue>;
   const size_t shared = job.summing ? sizeof(R) * Map::sums * kSweepThreads * V : 0;
-  const bool large =
-      sweep.groups * sweep.rows * sweep.columns() > gpu.multiprocessors * kSweepThreads * V;
+  const int64_t elements = sweep.groups * sweep.rows * sweep.columns();
+  const bool large = elements > gpu.multiprocessors * kSweepThreads * V;
   const int resident = job.summing && large ? resident_blocks(gpu, kernel, kSweepThreads, shared)
                                             : 4 * gpu.multiprocessors;
   GpuTiling tiling =
@@ -398,10 +415,14 @@ void launch_sweep(const Gpu& gpu, const MapSweep<Map>& given, int64_t last_row_e
   const bool second_stage = job.summing && !tiling.finishes;
   const auto partials =
       second_stage ? allocate_scratch(gpu, sizeof(R) * Map::sums * layout.size(sweep)) : nullptr;
-  launch(gpu, kernel,
-         {sweep.groups * layout.splits * layout.tiles,
-          static_cast<unsigned>(round_up(tiling.across * tiling.down, kWarp)), shared},
-         job, tiling, static_cast<R*>(partials.get()));
+  const Grid grid{sweep.groups * layout.splits * layout.tiles,
+                  static_cast<unsigned>(round_up(tiling.across * tiling.down, kWarp)), shared};
+  if constexpr (kHasPrologue<Prologue>) {
+    // That spares the host a launch, but delays each wave of blocks.
+    tiling.runs_prologue = grid.blocks <= resident && elements <= 32 * kSmallSweep;
+    if (!tiling.runs_prologue) for_each(gpu, sweep.groups * given.sweep.channels, prologue);
+  }
+  launch(gpu, kernel, grid, job, tiling, prologue, static_cast<R*>(partials.get()));
   if constexpr (Map::sums > 0) {
     if (!second_stage) return;
     const int adders =
@@ -426,7 +447,7 @@ void launch_flat(const Gpu& gpu, MapSweep<Map> job) {
     sweep.inputs[n].pitch = sweep.inner * sweep.spacings[n].steps[0];
     sweep.outputs[n].pitch = sweep.inner;
   }
-  launch_sweep<Map, T, V>(gpu, job, count - (sweep.rows - 1) * sweep.inner);
+  launch_sweep<Map, T, V>(gpu, job, NoPrologue{}, count - (sweep.rows - 1) * sweep.inner);
 }
 
 }  // namespace detail

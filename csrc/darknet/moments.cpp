@@ -1,4 +1,7 @@
 // channel_moments: checks and registration.
+#include <ATen/ScalarOps.h>
+#include <ATen/ops/div.h>
+
 #include "darknet/channel_sweeps.h"
 
 namespace torchops {
@@ -31,6 +34,18 @@ class Groups {
       check.shape(name, tensor, statistics_, "[C]");
       check.parameter_dtype(name, tensor, x_);
     }
+  }
+
+  // An equal share of each statistic for every element of its channel, stored once.
+  Tensor shared_out(const Tensor& statistics) const {
+    Tensor shares = empty(statistics_, x_.options());
+    if (!x_.is_meta())
+      at::div_out(shares, statistics,
+                  at::native::wrapped_scalar_tensor(values_per_channel(x_, batch_).expect_int()));
+    c10::SymDimVector sizes(statistics_);
+    sizes.insert(sizes.begin() + batch_, 1);
+    sizes.resize(x_.dim(), 1);
+    return shares.view_symint(sizes).expand_symint(x_.sym_sizes());
   }
 
   Tensor joined(const Tensor& like_x) const {
@@ -115,6 +130,7 @@ Tensor backward(const Tensor& grad_mean, const Tensor& grad_variance, const Tens
   const Groups groups(x, rank);
   groups.check_statistics(
       {{"grad_mean", grad_mean}, {"grad_variance", grad_variance}, {"mean", mean}});
+  if (grad_mean.defined() && !grad_variance.defined()) return groups.shared_out(grad_mean);
   const ChannelSweeps sweeps = groups.sweeps(Gaps::kept);
   const Tensor grad_x = sweeps.like_x();
   if (sweeps.has_data())
