@@ -96,6 +96,12 @@ def test_parameter_gradients_summed_over_many_wide_rows(device, name, rows, widt
     check(name, place(ARGUMENTS[name]((rows,), width), device, F32))
 
 
+@pytest.mark.cuda
+def test_layer_norm_of_more_wide_rows_than_clusters_can_run_at_once():
+    name = "layer_norm_lstm_gates"
+    check(name, place(ARGUMENTS[name]((40,), 16_384), "cuda", F32), order=1)
+
+
 def conv_sweep():
     rng = random.Random(0)
     shapes = [(1, 1, 1, 1), (2, 3, 5, 7), (2, 8, 4, 6), (3, 16, 1, 1), (2, 6, 3, 2), (1, 1, 9, 8)]

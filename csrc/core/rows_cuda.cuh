@@ -186,9 +186,10 @@ void launch_rows(const Gpu& gpu, const RowProgram<Program, Pass>& call) {
   constexpr size_t kMostSharedWork = 64 * 1024;
   const RowJob& job = call.job;
   if constexpr (Blocks == 1 && Program::Parameters::tensors > 0) {
-    constexpr int kWideRow = 8192;
-    if (job.width >= kWideRow && job.rows * 4 <= gpu.multiprocessors && gpu.hopper &&
-        has_hopper_code())
+    // The wider the rows, the more of them may have a cluster each.
+    constexpr int kWideRow = 8192, kMostShares = 4;
+    const int shares = std::min(job.width / kWideRow, kMostShares);
+    if (job.rows * kMostShares <= gpu.multiprocessors * shares && gpu.hopper && has_hopper_code())
       return launch_rows<T, P, kLargestCluster>(gpu, call);
   }
   const int threads = std::max(
