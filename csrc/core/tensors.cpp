@@ -77,11 +77,13 @@ bool has_turned_planes(const Tensor& tensor) {
          tensor.mT().is_contiguous();
 }
 
-void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, int64_t columns) {
+void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, int64_t columns,
+                    int64_t gap) {
   if (source.numel() == 0) return;
   run_on_device_of(
-      source, Transpose{static_cast<int>(source.element_size()), source.numel() / (rows * columns),
-                        rows, columns, source.const_data_ptr(), target_of(target)});
+      source,
+      Transpose{static_cast<int>(source.element_size()), source.numel() / (rows * columns), rows,
+                columns, source.const_data_ptr(), target_of(target), rows * columns + gap});
 }
 
 Tensor dense_in(const Tensor& tensor, at::MemoryFormat format) {

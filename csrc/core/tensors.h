@@ -177,7 +177,9 @@ void run_on_device_of(const Tensor& tensor, const Arguments& arguments) {
 #endif
 }
 
-// Fills the dense `target` with the dense `source`, whose matrices are rows × columns, transposed.
-void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, int64_t columns);
+// Fills the dense `target` with the source's dense matrices of rows × columns, transposed. In the
+// source, a `gap` of so many elements follows each.
+void transpose_into(const Tensor& target, const Tensor& source, int64_t rows, int64_t columns,
+                    int64_t gap = 0);
 
 }  // namespace torchops

@@ -9,7 +9,8 @@ struct Transpose {
   int element_bytes;  // 2, 4 or 8
   int64_t batch, rows, columns;
   const void* source;
-  void* target;  // 16-byte aligned
+  void* target;                            // 16-byte aligned
+  int64_t source_stride = rows * columns;  // between matrices
 };
 
 void run(Cpu, const Transpose& args);

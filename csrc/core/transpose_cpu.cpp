@@ -60,9 +60,9 @@ void transpose_tiles(const Transpose& args) {
         const Side down(args.rows, args.columns);
         const Side across(args.columns, args.rows);
         for (int64_t task = begin; task < end; ++task) {
-          const int64_t base = task / tasks * down.size * across.size;
-          const Word* source = static_cast<const Word*>(args.source) + base;
-          Word* target = static_cast<Word*>(args.target) + base;
+          const int64_t matrix = task / tasks;
+          const Word* source = static_cast<const Word*>(args.source) + matrix * args.source_stride;
+          Word* target = static_cast<Word*>(args.target) + matrix * down.size * across.size;
           // The shorter side runs fastest, which keeps the number of memory streams low.
           const int64_t within = task % tasks;
           const bool wide = down.tasks < across.tasks;

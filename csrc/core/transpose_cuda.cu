@@ -21,9 +21,8 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t left = int64_t{across.split(matrix)} * kColumns;
   const int rows = static_cast<int>(min(args.rows - top, int64_t{kRows}));
   const int columns = static_cast<int>(min(args.columns - left, int64_t{kColumns}));
-  const int64_t base = matrix * args.rows * args.columns;
 
-  const Word* source = static_cast<const Word*>(args.source) + base +
+  const Word* source = static_cast<const Word*>(args.source) + matrix * args.source_stride +
                        (top + threadIdx.x / kColumns) * args.columns + left +
                        threadIdx.x % kColumns;
   Word loaded[kPerThread];
@@ -37,8 +36,9 @@ __global__ void __launch_bounds__(kThreads)
     tile[i * (kThreads / kColumns) + threadIdx.x / kColumns][threadIdx.x % kColumns] = loaded[i];
   }
   __syncthreads();
-  Word* target = static_cast<Word*>(args.target) + base + (left + threadIdx.x / kRows) * args.rows +
-                 top + threadIdx.x % kRows;
+  Word* target = static_cast<Word*>(args.target) +
+                 (matrix * args.columns + left + threadIdx.x / kRows) * args.rows + top +
+                 threadIdx.x % kRows;
   TORCHOPS_UNROLL
   for (int i = 0; i < kPerThread; ++i, target += kThreads / kRows * args.rows) {
     const int column = i * (kThreads / kRows) + threadIdx.x / kRows;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
   const int column = threadIdx.x & ((1 << column_bits) - 1);
   const int down = kThreads >> column_bits;
   const Word* source =
-      static_cast<const Word*>(args.source) + matrix * args.rows * args.columns + left + column;
+      static_cast<const Word*>(args.source) + matrix * args.source_stride + left + column;
   Word* turned = reinterpret_cast<Word*>(shared_memory() + first % kPackBytes) + column * rows;
   for (int row = threadIdx.x >> column_bits; column < columns && row < rows; row += kAhead * down) {
     Word loaded[kAhead];

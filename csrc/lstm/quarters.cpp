@@ -43,15 +43,16 @@ void split_into(const Tensors& quarters, const Tensor& whole) {
   Sweep sweep = sweep_over_quarter(whole);
   Inputs held;
   const auto found = placement_of(whole, at::MemoryFormat::Contiguous, whole.size(-1));
-  // The quarters of one transposed matrix are dense matrices themselves.
+  // The quarters of a transposed matrix are dense matrices themselves.
   constexpr int64_t kLeastTurned = 1024;
   const bool turned = (!found || (whole.is_cpu() && whole.numel() >= kLeastTurned)) &&
-                      has_large_turned_planes(whole) && sweep.rows == whole.size(-2);
-  if (turned || (suits_aten(whole) && (whole.stride(-1) == 1 || !found))) {
+                      has_large_turned_planes(whole);
+  if (turned || suits_aten(whole)) {
     for (int n = 0; n < 4; ++n) {
       if (!quarters[n].defined()) continue;
       const Tensor part = whole.narrow(-1, n * sweep.inner, sweep.inner);
-      turned ? transpose_into(quarters[n], part, sweep.inner, sweep.rows)
+      turned ? transpose_into(quarters[n], part, sweep.inner, part.size(-2),
+                              /*gap=*/3 * sweep.inner * part.size(-2))
              : copy_into(quarters[n], part);
     }
     return;
