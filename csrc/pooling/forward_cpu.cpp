@@ -240,9 +240,7 @@ class TileReducer {
     // A window of −inf took no cell, and gets its first.
     for (int64_t i = 0; any < 0 && i < count; ++i) {
       if (cells[i] >= 0) continue;
-      const int row = args_.depth.first_tap(z) * args_.height.kernel + args_.height.first_tap(y);
-      offsets[i] = static_cast<Offset>(row * args_.width.kernel +
-                                       args_.width.first_tap(left + i / args_.inner));
+      offsets[i] = static_cast<Offset>(first_offset(args_, z, y, left + i / args_.inner));
     }
   }
 

@@ -188,9 +188,13 @@ __device__ __forceinline__ void reduce_any_slice(const Strips<Index>& grid, cons
   }
 }
 
-// Strips of any window share only the work on indices. That is little beside a large planar window,
-// and not worth rows past the output's end, nor a warp whose threads each read rows of their own.
+// Strips of any window share only the work on indices. That is little beside a large planar window
+// or a deep one over whole packs, and not worth rows past the output's end, nor a warp whose
+// threads each read rows of their own.
+template <class T, int V>
 bool suits_strips(const Pool& pool, int rows) {
+  if (pool.depth.kernel > 1 && pool.inner % kPackSize<T> == 0) return false;
+  if (V > 1) return true;
   constexpr int64_t kFewestColumns = 5, kLargeWindow = 16;
   return (pool.cells() < kLargeWindow || pool.inner > 1) &&
          3 * round_up(pool.height.output, rows) <= 4 * pool.height.output &&
@@ -218,11 +222,7 @@ __global__ void __launch_bounds__(kStripThreads)
   Maxima<T, V> best[Rows];
   if constexpr (Rows == 1) {
     const T* plane = shifted(input, at.outer * grid.input_plane + at.channel);
-    const int corner =
-        (grid.depth.first_tap(at.z) * grid.height.kernel + grid.height.first_tap(at.strip)) *
-            grid.width.kernel +
-        grid.width.first_tap(at.x);
-    best[0].load(nullptr, false, corner);
+    best[0].load(nullptr, false, first_offset(grid, at.z, at.strip, at.x));
     for_each_tap(grid, at.z, at.strip, at.x, [&](Index position, int tap) {
       Maxima<T, V> cell;
       cell.load(shifted(plane, position), true, tap);
@@ -279,9 +279,8 @@ void run(const Gpu& gpu, const PoolForward& args) {
         using Index = decltype(index);
         using Offset = decltype(offset);
         constexpr int kRows = strip_rows<pack, Window>();
-        if constexpr (std::is_same_v<Window, AnyWindow> && sizeof(Index) == 4 &&
-                      decltype(pack)::value == 1) {
-          if (!suits_strips(args, kRows))
+        if constexpr (std::is_same_v<Window, AnyWindow> && sizeof(Index) == 4) {
+          if (!suits_strips<T, pack>(args, kRows))
             return launch_strips<T, pack, 1, Window, Index, Offset>(gpu, args);
         }
         launch_strips<T, pack, kRows, Window, Index, Offset>(gpu, args);

@@ -203,7 +203,8 @@ class Request {
  public:
   Request(const Checks& check, const Tensor& input, const Window& window, std::string_view ties)
       : all_ties(ties == "all"),
-        flat_(window.dimensions() == 1 && !input.is_contiguous()),
+        flat_(window.dimensions() == 1 && input.dim() > 1 && !input.is_contiguous() &&
+              input.sym_stride(-2) < input.sym_stride(-1)),
         unbatched_(input.dim() == window.dimensions() + 1) {
     constexpr const char* kLayouts[] = {"[B, C, L] or [C, L]", "[B, C, H, W] or [C, H, W]",
                                         "[B, C, D, H, W] or [C, D, H, W]"};

@@ -9,35 +9,38 @@ namespace {
 
 constexpr int kLanes = 16;
 
-// The maxima of one window in N lanes. `cells` holds `planes` planes side by side, and lanes past
-// the last are of no use.
+// The maxima of one window in all lanes, as vectors of N that do not wait for each other. `cells`
+// holds `planes` planes side by side, and lanes past the last are of no use.
 template <class R, int N>
 struct WindowMaxima {
   using Cell = typename Simd<R, 16>::Lane;
-  R values[N];
-  Cell offsets[N];
+  R values[kLanes];
+  Cell offsets[kLanes];
 
   TORCHOPS_INLINE WindowMaxima(const Pool& pool, const R* cells, int64_t planes, int64_t z,
                                int64_t y, int64_t x) {
     // Unlike the members, these are never indexed at run time, and so stay in registers.
-    R best[N];
-    Cell chosen[N];
-    const Cell first = (pool.depth.first_tap(z) * pool.height.kernel + pool.height.first_tap(y)) *
-                           pool.width.kernel +
-                       pool.width.first_tap(x);
-    TORCHOPS_SIMD
-    for (int lane = 0; lane < N; ++lane) {
-      best[lane] = -infinity<R>();
-      chosen[lane] = first;
-    }
-    for_each_tap(pool, z, y, x, [&](int64_t at, Cell tap) __attribute__((always_inline)) {
-      const R* later = cells + at * planes;
-      TORCHOPS_SIMD
-      for (int lane = 0; lane < N; ++lane) {
-        const bool taken = replaces(later[lane], best[lane]);
-        best[lane] = either(taken, later[lane], best[lane]);
-        chosen[lane] ^= (chosen[lane] ^ tap) & -Cell{taken};
+    R best[kLanes / N][N];
+    Cell chosen[kLanes / N][N];
+    const auto each_lane = [](const auto& body) __attribute__((always_inline)) {
+      TORCHOPS_UNROLL
+      for (int vector = 0; vector < kLanes / N; ++vector) {
+        TORCHOPS_SIMD
+        for (int lane = 0; lane < N; ++lane) body(vector, lane);
       }
+    };
+    const Cell first = first_offset(pool, z, y, x);
+    each_lane([&](int vector, int lane) {
+      best[vector][lane] = -infinity<R>();
+      chosen[vector][lane] = first;
+    });
+    for_each_tap(pool, z, y, x, [&](int64_t at, Cell tap) __attribute__((always_inline)) {
+      each_lane([&](int vector, int lane) {
+        const R later = cells[at * planes + vector * N + lane];
+        const bool taken = replaces(later, best[vector][lane]);
+        best[vector][lane] = either(taken, later, best[vector][lane]);
+        chosen[vector][lane] ^= (chosen[vector][lane] ^ tap) & -Cell{taken};
+      });
     });
     memcpy(values, best, sizeof(best));
     memcpy(offsets, chosen, sizeof(chosen));
@@ -64,14 +67,12 @@ void reduce_planes(const PoolForward& args, int64_t begin, int64_t end) {
       for (int64_t z = 0, window = 0; z < pool.depth.output; ++z) {
         for (int64_t y = 0; y < pool.height.output; ++y) {
           for (int64_t x = 0; x < pool.width.output; ++x, ++window) {
-            for (int64_t first = 0; first < lanes; first += N) {
-              const WindowMaxima<R, N> best(pool, cells.data() + first, lanes, z, y, x);
-              for (int64_t lane = first; lane < lesser(first + N, lanes); ++lane) {
-                maxima[lane * outputs + window] = best.values[lane - first];
-                if (offsets != nullptr)
-                  offsets[(plane + lane) * outputs + window] =
-                      static_cast<uint8_t>(best.offsets[lane - first]);
-              }
+            const WindowMaxima<R, N> best(pool, cells.data(), lanes, z, y, x);
+            for (int64_t lane = 0; lane < lanes; ++lane) {
+              maxima[lane * outputs + window] = best.values[lane];
+              if (offsets != nullptr)
+                offsets[(plane + lane) * outputs + window] =
+                    static_cast<uint8_t>(best.offsets[lane]);
             }
           }
         }

@@ -80,6 +80,14 @@ void with_offset_type(const Pool& pool, const Body& body) {
   return pool.cells() <= kMostByteCells ? body(uint8_t{}) : body(int32_t{});
 }
 
+// The offset of a window's first cell that lies inside, which a window of −inf keeps.
+template <class Shape, class Index>
+TORCHOPS_INLINE int first_offset(const Shape& pool, Index z, Index y, Index x) {
+  return (pool.depth.first_tap(z) * pool.height.kernel + pool.height.first_tap(y)) *
+             pool.width.kernel +
+         pool.width.first_tap(x);
+}
+
 // Calls visit(position in the input plane, offset) for each of a window's cells that lies inside.
 template <class Shape, class Index, class Visit>
 TORCHOPS_INLINE void for_each_tap(const Shape& pool, Index z, Index y, Index x,
