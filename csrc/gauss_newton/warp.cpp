@@ -49,21 +49,31 @@ bool is_empty(const Operands& operands) {
 }
 
 Warp describe(Inputs& inputs, const Operands& operands, const Operands* tangents,
-              bool in_place = false) {
+              bool allows_gaps) {
   const auto& [input, index, weight] = operands;
   const Operands& along = tangents != nullptr ? *tangents : Operands{};
-  return {dtype_of(input),
-          dtype_of(weight),
-          tangents != nullptr,
-          index.scalar_type() == at::kLong,
-          input.dim() == 3 ? input.size(0) : 1,
-          input.size(-2),
-          input.size(-1),
-          index.size(-2),
-          index.size(-1),
-          in_place ? Input{inputs.as_is(input)} : inputs.aligned(input, along.input),
-          inputs.dense(index),
-          inputs.aligned(weight, along.weight)};
+  const int64_t channels = input.size(-1);
+  // A copy pays only if it lets kernels read whole vectors, and most rows are read.
+  const bool sparse = index.numel() < input.numel() / channels;
+  const bool in_place = allows_gaps && tangents == nullptr && !input.is_contiguous() &&
+                        (sparse || (input.is_cpu() && input.stride(-1) == 1));
+  Warp warp{dtype_of(input),
+            dtype_of(weight),
+            tangents != nullptr,
+            index.scalar_type() == at::kLong,
+            input.dim() == 3 ? input.size(0) : 1,
+            input.size(-2),
+            channels,
+            index.size(-2),
+            index.size(-1),
+            in_place ? Input{inputs.as_is(input)} : inputs.aligned(input, along.input),
+            inputs.dense(index),
+            inputs.aligned(weight, along.weight),
+            {input.size(-2) * channels, channels, 1},
+            in_place};
+  if (in_place)
+    std::copy(input.strides().rbegin(), input.strides().rend(), std::rbegin(warp.input_strides));
+  return warp;
 }
 
 Tensor forward_pass(const Operands& operands, const Operands* tangents = nullptr) {
@@ -72,19 +82,8 @@ Tensor forward_pass(const Operands& operands, const Operands* tangents = nullptr
   if (output.is_meta()) return output;
   if (is_empty(operands)) return output.zero_();
   Inputs inputs;
-  const Tensor& input = operands.input;
-  const int64_t channels = input.size(-1);
-  // A copy pays only if it lets kernels read whole vectors, and most rows are read.
-  const bool sparse = operands.index.numel() < input.numel() / channels;
-  const bool in_place = tangents == nullptr && !input.is_contiguous() &&
-                        (sparse || (input.is_cpu() && input.stride(-1) == 1));
-  WarpForward job{describe(inputs, operands, tangents, in_place),
-                  target_of(output),
-                  {input.size(-2) * channels, channels, 1},
-                  in_place};
-  if (in_place)
-    std::copy(input.strides().rbegin(), input.strides().rend(), std::rbegin(job.input_strides));
-  run_on_device_of(output, job);
+  run_on_device_of(output, WarpForward{describe(inputs, operands, tangents, /*allows_gaps=*/true),
+                                       target_of(output)});
   return output;
 }
 
@@ -101,9 +100,9 @@ Tensors backward_pass(const Tensor& grad_output, const Operands& operands, int64
                               index.numel());
   const Tensor grad_weight = gradient_for(weight, wants(wanted, 1));
   Inputs inputs;
-  run_on_device_of(input,
-                   WarpBackward{describe(inputs, operands, tangents), inputs.aligned(grad_output),
-                                scatter.target(), target_of(grad_weight)});
+  run_on_device_of(
+      input, WarpBackward{describe(inputs, operands, tangents, /*allows_gaps=*/input.is_cpu()),
+                          inputs.aligned(grad_output), scatter.target(), target_of(grad_weight)});
   return {wants(wanted, 0) ? scatter.finish(input.scalar_type()).view(input.sizes()) : Tensor(),
           grad_weight};
 }

@@ -16,6 +16,10 @@ struct Warp {
   Input input;        // [B, M, C]
   const void* index;  // [B, N, T]
   Input weight;       // [B, N, T]
+  // An input without a tangent may have gaps, and need not be aligned then; but not in a GPU's
+  // backward.
+  int64_t input_strides[3];
+  bool has_gaps;
 
   TORCHOPS_INLINE int64_t index_at(int64_t tap) const {
     return wide_index ? static_cast<const int64_t*>(index)[tap]
@@ -25,9 +29,6 @@ struct Warp {
 
 struct WarpForward : Warp {
   void* output;  // [B, N, C]
-  // An input without a tangent may have gaps, and need not be aligned then.
-  int64_t input_strides[3];
-  bool has_gaps;
 };
 
 struct WarpBackward : Warp {

@@ -111,19 +111,19 @@ void forward(const WarpForward& shared_args) {
       });
 }
 
-template <class S, class T>
-void weight_backward(const WarpBackward& args) {
+template <class S, class T, class Step>
+void weight_backward(const WarpBackward& args, Step step) {
   const int64_t channels = args.channels;
   vectorized_ranges(
       args.batch * args.points, channels * args.taps, [&](int64_t begin, int64_t end) {
         for (int64_t point = begin; point < end; ++point) {
           const T* grad = static_cast<const T*>(args.grad_output) + point * channels;
-          const auto input = Reader<S, T>(args.input) + point / args.points * args.rows * channels;
+          const auto input = Reader<S, T>(args.input) + point / args.points * args.input_strides[0];
           for (int64_t tap = point * args.taps; tap < (point + 1) * args.taps; ++tap) {
-            const auto row = input + args.index_at(tap) * channels;
+            const auto row = input + args.index_at(tap) * args.input_strides[1];
             PartOf<S> sum[1] = {};
             add_terms<true>(channels, sum, [&](int64_t c, auto& term) {
-              term[0] = widen(grad[c]) * leading(row[c]);
+              term[0] = widen(grad[c]) * leading(row[c * step]);
             });
             store_as(args.grad_weight, args.weight_dtype, tap, sum[0]);
           }
@@ -160,8 +160,13 @@ void run(Cpu /*device*/, const WarpForward& args) {
 void run(Cpu /*device*/, const WarpBackward& args) {
   check_indices(args);
   with_types(args.dtype, args.dual, [&](auto scalar, auto type) {
-    if (args.grad_weight != nullptr) weight_backward<decltype(scalar), decltype(type)>(args);
-    if (args.grad_input.sums != nullptr) input_backward<decltype(scalar), decltype(type)>(args);
+    using S = decltype(scalar);
+    using T = decltype(type);
+    if (args.grad_weight != nullptr) {
+      const int64_t step = args.input_strides[2];
+      step == 1 ? weight_backward<S, T>(args, Int<1>{}) : weight_backward<S, T>(args, step);
+    }
+    if (args.grad_input.sums != nullptr) input_backward<S, T>(args);
   });
 }
 
