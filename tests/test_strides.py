@@ -156,7 +156,7 @@ def test_transposed_gates_keep_their_layout(device, dtype, rows):
 
 @pytest.mark.kernels
 @every_dtype
-@pytest.mark.parametrize("shape", [(77, 36), (1, 2001, 44), (2, 77, 36)], ids=str)
+@pytest.mark.parametrize("shape", [(77, 36), (1, 2001, 44), (2, 77, 36), (2, 3, 320, 76)], ids=str)
 def test_quarters_of_transposed_matrices(device, dtype, shape):
     arguments = place({"x": turned(normal(*shape))}, device, dtype)
     assert_matches_formula(torchops.split4, lstm_formulas.split4, arguments)
@@ -262,6 +262,52 @@ def test_moments_of_no_large_planes(device, shape):
     mean, variance = torchops.channel_moments(torch.empty(shape, device=device))
     assert mean.shape == variance.shape == shape[1:2]
     assert mean.isnan().all()
+
+
+@every_dtype
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("shape", [(3, 4, 5), (2, 3, 5, 7, 6)], ids=str)
+def test_the_gradient_of_the_means_alone(device, dtype, shape, mapped):
+    def squared_means(module):
+        moments = torch.func.vmap(module.channel_moments) if mapped else module.channel_moments
+        return lambda x: moments(x)[0].square()
+
+    arguments = place({"x": normal(*shape)}, device, dtype)
+    assert_matches_formula(squared_means(torchops), squared_means(formulas), arguments)
+
+
+@pytest.mark.cuda
+@pytest.mark.kernels
+@every_dtype
+@pytest.mark.parametrize("channels", [3, 40, 1030])
+@pytest.mark.parametrize("count", [1 << 20, 1 << 24])
+def test_moments_far_from_zero_of_many_pixels(dtype, channels, count):
+    levels = 100 + 3 * torch.randn(channels, device="cuda")
+    x = (levels + torch.randn(count // channels // 8 * 8, channels, device="cuda")).to(dtype)
+    pair = torchops.channel_moments(x), formulas.channel_moments(x.double())
+    for actual, expected in zip(*pair, strict=True):
+        assert_near(actual, expected)
+
+
+MOVES = [("upsample", 2, 0.5), ("upsample", -2, 1.5), ("reorg", 2, False), ("reorg3d", 2, False)]
+MOVES += [("reorg", 2, True), ("reorg3d", 2, True)]
+
+
+@every_dtype
+@pytest.mark.parametrize("move", MOVES, ids=str)
+def test_moving_a_gradient_that_is_one_value(device, dtype, move):
+    def through_a_sum(module):
+        return lambda x: getattr(module, move[0])(x, *move[1:]).mean().square()
+
+    arguments = place({"x": normal(2, 16, 4, 6)}, device, dtype)
+    assert_matches_formula(through_a_sum(torchops), through_a_sum(formulas), arguments)
+
+
+@pytest.mark.parametrize("move", MOVES, ids=str)
+def test_moving_one_value_gives_a_tensor_that_takes_updates(device, move):
+    x = torch.tensor(3.0, device=device).expand(2, 16, 4, 6)
+    actual, expected = (getattr(each, move[0])(x, *move[1:]) for each in (torchops, formulas))
+    assert_identical(actual.add_(1), expected + 1)
 
 
 def test_mapped_moments_of_turned_planes(device):

@@ -37,16 +37,29 @@ c10::SymDimVector mapped_sizes(const Tensor& x, int64_t stride, bool copies) {
   return {sizes[0], sizes[1] * places, sizes[2] / stride, sizes[3] / stride};
 }
 
-// A GPU's copy reads across transposed planes sooner if L2 keeps them, or their elements are wide.
+// A copy reads across transposed planes sooner if their elements are wide, or a GPU's L2 keeps
+// them.
 bool suits_transposing(const Tensor& x) {
   constexpr int64_t kMostCached = 1 << 23;
-  if (x.is_cpu()) return has_turned_planes(x);
-  return has_large_turned_planes(x) && x.element_size() < 8 && x.numel() > kMostCached;
+  return x.element_size() < 8 &&
+         (x.is_cpu() ? has_turned_planes(x)
+                     : has_large_turned_planes(x) && x.numel() > kMostCached);
+}
+
+// Whether one value in memory stands for all, as in the gradient of a sum.
+bool is_one_value(const Tensor& x) {
+  const c10::SymIntArrayRef strides = x.sym_strides();
+  return std::all_of(strides.begin(), strides.end(),
+                     [](const SymInt& stride) { return stride.maybe_as_int() == 0; });
 }
 
 template <bool ToFine>
 Tensor map_blocks(const Tensor& x, int64_t stride, bool copies, double scale) {
   const c10::SymDimVector sizes = mapped_sizes<ToFine>(x, stride, copies);
+  if (is_one_value(x) && x.sym_numel() > 0) {
+    const auto terms = static_cast<double>(ToFine || copies ? 1 : stride * stride);
+    return x.as_strided({}, {}).mul(scale * terms).expand_symint(sizes);
+  }
   // A single channel lies the same way in both formats, and counts as planar.
   const bool planar = x.suggest_memory_format() == at::MemoryFormat::Contiguous ||
                       (ToFine ? sizes[1] : x.sym_size(1)) == 1;
@@ -153,7 +166,9 @@ Tensor reinterpret_reference(const Tensor& x, int64_t stride) {
 Tensor mapped(const Tensor& x, bool to_fine, int64_t stride, bool copies, double scale = 1) {
   static const Call finer("_blocks_to_fine");
   static const Call coarser("_blocks_to_coarse");
-  return (to_fine ? finer : coarser)(x, stride, copies, scale)[0];
+  const Tensor y = (to_fine ? finer : coarser)(x, stride, copies, scale)[0];
+  // Unlike a gradient, a result must take updates in place.
+  return is_one_value(y) ? y.clone(at::MemoryFormat::Contiguous) : y;
 }
 
 Tensor upsample(const Tensor& x, int64_t stride, double scale) {

@@ -225,6 +225,8 @@ void run(const Gpu& gpu, const Blocks& args) {
                static_cast<T*>(args.target));
       });
     }
+    // With a constant stride, all reads of a sector are made before it leaves the cache.
+    if (args.inner == 1 && args.stride == 3) return launch_blocks<T, 1, 3, false, int>(gpu, args);
     args.inner == 1 && args.stride == 2 ? launch_blocks<T, 1, 2, true, int>(gpu, args)
                                         : launch_blocks<T, 1, 0, false, int>(gpu, args);
   });
