@@ -24,7 +24,7 @@ from support.tensors import (
     strided,
     turned,
 )
-from table import darknet, lstm
+from table import darknet, lstm, trees
 
 import torchops
 
@@ -218,8 +218,9 @@ def test_large_planes_that_need_a_copy(layout, dtype):
         (torchops.batch_norm_act, lambda: darknet.batch_norm_arguments(4, 9, 95, 97)),
         (torchops.warp, lambda: warp_arguments(2, points=9001)),
         (torchops.warp, lambda: warp_arguments(3, points=9001)),
+        (torchops.node_classify, lambda: trees.classify_arguments(2001, 1) | {"bias": None}),
     ],
-    ids=["planes", "two channels", "three channels"],
+    ids=["planes", "two channels", "three channels", "nodes"],
 )
 def test_results_ignore_the_number_of_threads(function, arguments):
     arguments = place(arguments(), CPU, torch.float32)

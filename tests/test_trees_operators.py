@@ -20,6 +20,7 @@ from support.tensors import (
     half_dtypes,
     map_tensors,
     misaligned,
+    padded_rows,
     place,
     strided,
     transposed,
@@ -69,6 +70,8 @@ def test_compose(device, rows, dim, with_tensor, dtype):
         case(300, 512, False, torch.float32),
         case(20, 129, True, torch.bfloat16),
         case(200, 67, True, torch.float16),
+        case(200, 72, True, torch.bfloat16),
+        case(14_000, 10, True, torch.float64),
     ],
 )
 def test_compose_of_one_large_product(rows, dim, with_tensor, dtype):
@@ -120,6 +123,14 @@ def test_compose_known_answer(device):
     assert_values(torchops.tensor_compose(*arguments), [[math.tanh(quadratic + linear + 0.1)]])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dim", [3, 66])
+def test_compose_with_transposed_slices(device, dim, dtype):
+    arguments = place(compose_arguments(9, dim), device, dtype)
+    arguments["tensor"] = arguments["tensor"].mT
+    assert_matches_formula(torchops.tensor_compose, formulas.tensor_compose, arguments)
+
+
 def test_an_antisymmetric_tensor_has_no_effect(device):
     arguments = place(compose_arguments(4, 5), device)
     actual = torchops.tensor_compose(**arguments | {"tensor": (t := arguments["tensor"]) - t.mT})
@@ -146,6 +157,29 @@ def test_a_non_finite_value_reaches_only_its_own_row_or_column(device, name, val
 )
 def test_classify(device, rows, dim, classes, distributions, dtype):
     arguments = place(classify_arguments(rows, dim, classes, distributions), device, dtype)
+    assert_matches_formula(torchops.node_classify, formulas.node_classify, arguments)
+
+
+@pytest.mark.parametrize("distributions", [False, True])
+@pytest.mark.parametrize("rows", [15, 16, 17, 47, 4099])
+def test_classify_around_whole_vectors_of_nodes(rows, distributions):
+    arguments = place(classify_arguments(rows, 3, 5, distributions), "cpu", torch.float32)
+    assert_matches_formula(torchops.node_classify, formulas.node_classify, arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("sizes", [(1100, 7, 5), (3, 100, 70)], ids=str)
+def test_classify_transposed_states(device, sizes, dtype):
+    arguments = place(classify_arguments(*sizes), device, dtype)
+    arguments["states"] = transposed(arguments["states"])
+    assert_matches_formula(torchops.node_classify, formulas.node_classify, arguments)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_classify_many_states_with_gaps(dtype):
+    arguments = place(classify_arguments(5000, 68), "cuda", dtype)
+    arguments["states"] = padded_rows(arguments["states"])
     assert_matches_formula(torchops.node_classify, formulas.node_classify, arguments)
 
 

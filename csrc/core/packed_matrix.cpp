@@ -2,6 +2,7 @@
 
 #include "core/cpu.h"
 #include "core/math.h"
+#include "core/transpose.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -180,7 +181,9 @@ PackedMatrix<R>::PackedMatrix(const Matrices& matrix, int64_t depth, int64_t col
       const int64_t count = lesser<int64_t>(kPanel, columns - first);
       Line* lines = lines_.get() + panel * depth;
       if (count < kPanel) std::fill_n(lines, depth, Line{});
-      for (int64_t start = 0; start < depth; start += kTogether) {
+      const bool by_tiles = matrix.transposed && count == kPanel && matrix.line_stride == depth;
+      if (by_tiles) run(Cpu{}, Transpose{sizeof(R), 1, kPanel, depth, data + first * depth, lines});
+      for (int64_t start = 0; start < depth && !by_tiles; start += kTogether) {
         const int64_t stop = lesser(start + kTogether, depth);
         for (int64_t k = start; k < stop && !matrix.transposed; ++k)
           std::copy_n(data + k * matrix.line_stride + first, count, lines[k].at);

@@ -4,6 +4,8 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "core/packed_matrix.h"
+#include "core/sweep.h"
 #include "core/tensors.h"
 
 namespace torchops {
@@ -26,7 +28,10 @@ template <class Job>
 bool try_kernel([[maybe_unused]] const Tensor& states, [[maybe_unused]] const Tensor& weight,
                 [[maybe_unused]] const Job& job) {
 #ifdef TORCHOPS_WITH_CUDA
-  if (states.is_cuda() && states.numel() > 0 &&
+  // cuBLAS reads rows with gaps where they lie, which saves more than the kernels would.
+  const bool spaced_rows =
+      states.stride(1) == 1 && states.stride(0) > states.size(1) && states.numel() > kSmallSweep;
+  if (states.is_cuda() && states.numel() > 0 && !spaced_rows &&
       ClassScores::suits(dtype_of(states), states.size(1), weight.size(0))) {
     Inputs inputs;
     run(current_gpu(),
@@ -64,6 +69,27 @@ Tensor forward(const Tensor& states, const Tensor& weight, const Tensor& bias) {
   return at::linear(states, turns ? weight.t().contiguous().t() : weight, bias);
 }
 
+void find_weight_gradient(const Tensor& result, const Tensor& grad_scores, const Tensor& states) {
+  // For transposed states, ATen's BLAS has a slow kernel on Intel's processors, and for the
+  // transposed product one on AMD's.
+  const bool packs = states.is_cpu() && states.scalar_type() == real_type(states) &&
+                     has_turned_planes(states) && instruction_set() == InstructionSet::avx512 &&
+                     result.numel() > 0;
+  if (!packs) return static_cast<void>(result.addmm_(grad_scores.t(), states, 0));
+  const int64_t nodes = states.size(0);
+  const int64_t classes = result.size(0);
+  const Tensor turned = empty({states.size(1), classes}, result.options());
+  Inputs inputs;
+  multiply_packed({dtype_of(states),
+                   states.size(1),
+                   classes,
+                   nodes,
+                   {inputs.as_is(states), nodes},
+                   {inputs.dense(grad_scores), classes},
+                   {target_of(turned), classes}});
+  result.copy_(turned.t());
+}
+
 Tensors backward(const Tensor& grad_scores, const Tensor& states, const Tensor& weight,
                  const Tensor& bias, int64_t wanted) {
   check_layer(states, weight, bias);
@@ -83,7 +109,7 @@ Tensors backward(const Tensor& grad_scores, const Tensor& states, const Tensor& 
   };
   if (states.is_meta() || try_kernel(states, weight, job)) return results;
   if (results[0].defined()) results[0].addmm_(grad_scores, weight, 0);
-  if (results[1].defined()) results[1].addmm_(grad_scores.t(), states, 0);
+  if (results[1].defined()) find_weight_gradient(results[1], grad_scores, states);
   if (results[2].defined()) results[2] = grad_scores.sum(0);
   return results;
 }

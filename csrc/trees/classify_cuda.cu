@@ -11,7 +11,7 @@ struct ClassifyNode {
   __device__ void operator()(int64_t node) const {
     TORCHOPS_DEVICE_CHECK(args.has_valid_label(node),
                           "node_classify: a target is past the last class");
-    classify_node<S, T>(args, node);
+    classify_nodes<S, T, 1>(args, node, [](const auto& body) { body(0); });
   }
 };
 

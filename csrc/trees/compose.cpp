@@ -22,10 +22,8 @@ Network checked(const Tensor& left, const Tensor& right, const Tensor& tensor, c
   return network;
 }
 
-// A single large level is two products, and cuBLAS multiplies faster than a walk that is not by
-// units.
+// Without a backward, a single large level is just two products.
 bool suits_cublas(const Network& network) {
-  constexpr double kLeastProducts = 1 << 27;
   const Tensor& left = network.leaves;
   // Types whose products cuBLAS keeps as accurate as docs/operators.md promises.
   const bool accurate =
@@ -33,11 +31,7 @@ bool suits_cublas(const Network& network) {
       (left.scalar_type() == at::kFloat &&
        at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
            at::Float32Precision::TF32);
-  if (!left.is_cuda() || !accurate || suits_units(network)) return false;
-  const auto known = [](const SymInt& size) {
-    return static_cast<double>(size.maybe_as_int().value_or(0));
-  };
-  return known(left.sym_numel()) * 2 * known(network.products()) >= kLeastProducts;
+  return accurate && !suits_units(network) && is_large_level(network, left.sym_size(0));
 }
 
 bool is_narrow(const Network& network) {
@@ -65,7 +59,7 @@ Tensor narrow_compose(const Tensor& left, const Tensor& right, const Tensor& ten
   Inputs inputs;
   run(current_gpu(),
       NarrowCompose{dtype_of(left), dtype_of(bias), left.size(0), static_cast<int>(left.size(1)),
-                    matrix_of(left), matrix_of(right), inputs.aligned(tensor),
+                    matrix_of(left), matrix_of(right), inputs.aligned(network.tensor_as_it_lies()),
                     inputs.aligned(weight), inputs.dense(bias), target_of(output)});
 #endif
   return output;

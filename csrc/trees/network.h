@@ -1,7 +1,7 @@
 // The operands of a tree network, their checks, and the network composed from ATen.
 #pragma once
 
-#include "core/checks.h"
+#include "core/tensors.h"
 #include "trees/walk.h"
 
 namespace torchops {
@@ -18,6 +18,11 @@ struct Network {
   bool is_recorded() const {
     const Tensors all = list();
     return std::any_of(all.begin(), all.end(), may_be_recorded);
+  }
+
+  // Only the symmetric part of each slice counts, so transposed ones need no copy.
+  Tensor tensor_as_it_lies() const {
+    return tensor.defined() && has_turned_planes(tensor) ? tensor.mT() : tensor;
   }
 
   TreeCell cell() const {
@@ -37,6 +42,9 @@ SymInt check_network(const Network& network, const Tensor& schedule);
 
 // Whether the walks of tensor_units.h serve it.
 bool suits_units(const Network& network);
+
+// Whether cuBLAS finds the products of such a level sooner than a walk that is not by units.
+bool is_large_level(const Network& network, const SymInt& rows);
 
 // Calls the fused operator for the states and the cells of all nodes, as reals.
 Tensors walk(const Network& network, const Tensor& schedule);

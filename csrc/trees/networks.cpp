@@ -30,14 +30,14 @@ Tensors converted(Tensors tensors, const TypeOf& type_of) {
 // 16-bit networks run in float32, which keeps errors from growing with the height. The leaves are
 // converted later, as they are copied.
 Network with_real_parameters(const Network& network) {
-  const Tensors reals = converted({network.tensor, network.weight, network.bias},
+  const Tensors reals = converted({network.tensor_as_it_lies(), network.weight, network.bias},
                                   [&](size_t /*n*/) { return real_type(network.leaves); });
   return {network.leaves, network.leaf_cells, reals[0], reals[1], reals[2]};
 }
 
-// rows · matrix, which unlike ATen's product does not follow the switch for TF32.
-Tensor exact_product(const Tensor& rows, const Tensor& matrix, bool transposed) {
-  Tensor result = at::empty({rows.size(0), matrix.size(transposed ? 0 : 1)}, rows.options());
+// result = rows · matrix, which unlike ATen's product does not follow the switch for TF32.
+Tensor multiply_into(const Tensor& result, const Tensor& rows, const Tensor& matrix,
+                     bool transposed, bool tf32 = false) {
   Inputs inputs;
   run_on_device_of(result, MatrixProduct{dtype_of(result),
                                          result.size(0),
@@ -45,7 +45,10 @@ Tensor exact_product(const Tensor& rows, const Tensor& matrix, bool transposed) 
                                          rows.size(1),
                                          {inputs.dense(rows), rows.size(1)},
                                          {inputs.dense(matrix), matrix.size(1), 0, transposed},
-                                         {target_of(result), result.size(1)}});
+                                         {target_of(result), result.size(1)},
+                                         /*accumulate=*/false,
+                                         /*batch=*/1,
+                                         tf32});
   return result;
 }
 
@@ -107,10 +110,18 @@ class Walker {
 
   Trace up() {
     Trace trace = allocate(network_, !lean_);
-    if (!has_work() || by_units(WalkUp{describe(trace, {}, nullptr), is_rough()})) return trace;
+    if (!has_work() || by_units(WalkUp{describe(trace, {}, nullptr)})) return trace;
     Trace whole = trace;
     if (lean_ && trace.states.is_cuda()) whole.products = matrix_of(rows_, network_.products());
-    run_on_device_of(trace.states, WalkUp{describe(whole, {}, nullptr)});
+    const bool multiplied =
+        !schedule_.defined() && network_.tensor.defined() && is_large_level(network_, rows_);
+    if (multiplied) {
+      const int64_t rows = whole.pairs.size(0);
+      const Tensor leaves = trace.states.narrow(0, 0, 2 * rows);
+      copy_into(whole.pairs.view({rows, 2, -1}), leaves.view({2, rows, -1}).transpose(0, 1));
+      products_by(network_.tensor, whole.pairs, whole.products);
+    }
+    run_on_device_of(trace.states, WalkUp{describe(whole, {}, nullptr), multiplied});
     return trace;
   }
 
@@ -145,7 +156,8 @@ class Walker {
       walk_down(describe(trace, slopes, &tangents), adjoint, result,
                 network_.tensor.defined()
                     ? Tensor()
-                    : exact_product(adjoint.gates, tangents.weight, /*transposed=*/false));
+                    : multiply_into(matrix_of(rows_, network_.size() * 2), adjoint.gates,
+                                    tangents.weight, /*transposed=*/false));
     }
     return result;
   }
@@ -186,19 +198,18 @@ class Walker {
 
  private:
   bool has_work() const { return !network_.leaves.is_meta() && rows_ > 0 && network_.size() > 0; }
-  // TF32 has three more bits than bfloat16, and in one level no error grows.
-  bool is_rough() const {
-    return !schedule_.defined() && network_.leaves.scalar_type() == at::kBFloat16;
-  }
+  // TF32 is as precise as either 16-bit type, and in one level no error grows.
+  bool is_rough() const { return !schedule_.defined() && network_.leaves.element_size() == 2; }
 
   Tensor matrix_of(const SymInt& rows, const SymInt& columns) const {
     return empty({rows, columns}, network_.weight.options());
   }
 
-  static Tensor products_by(const Tensor& matrix, const Tensor& pairs) {
-    return exact_product(
-        pairs, matrix.dim() == 3 ? matrix.add(matrix.mT()).mul_(0.5).flatten(0, 1) : matrix,
-        /*transposed=*/true);
+  Tensor products_by(const Tensor& matrix, const Tensor& pairs, const Tensor& result = {}) const {
+    return multiply_into(
+        result.defined() ? result : matrix_of(rows_, network_.products()), pairs,
+        matrix.dim() == 3 ? matrix.add(matrix.mT()).mul_(0.5).flatten(0, 1) : matrix,
+        /*transposed=*/true, /*tf32=*/is_rough());
   }
 
   // Runs a walk by units, and returns true, if the network and the device allow it.
@@ -225,9 +236,7 @@ class Walker {
       return splits == 1 ? sums[0] : sums.sum(0);
     }
 #endif
-    return sum_over_rows(gates, pairs, pairs,
-                         /*tf32=*/!schedule_.defined() && network_.leaves.element_size() == 2)
-        .view(network_.tensor.sizes());
+    return sum_over_rows(gates, pairs, pairs, /*tf32=*/is_rough()).view(network_.tensor.sizes());
   }
 
   Trace allocate(const Network& from, bool with_products) const {
@@ -294,7 +303,8 @@ class Walker {
             buffer(trace.states, slopes.states),
             buffer(trace.cells, slopes.cells),
             buffer(trace.pairs, slopes.pairs),
-            buffer(trace.products, slopes.products)};
+            buffer(trace.products, slopes.products),
+            is_rough()};
   }
 
   void walk_down(const TreeWalk& walk, const Adjoint& adjoint, const Adjoint& tangents,
@@ -387,6 +397,15 @@ Tensors tree_lstm(const Tensor& leaves, const Tensor& leaf_cells, const Tensor& 
 bool suits_units(const Network& network) {
   return network.tensor.defined() && network.leaves.is_cuda() &&
          real_type(network.leaves) == at::kFloat && network.size() <= kMostResidentUnits;
+}
+
+bool is_large_level(const Network& network, const SymInt& rows) {
+  constexpr double kLeastProducts = 1 << 27;
+  const auto known = [](const SymInt& size) {
+    return static_cast<double>(size.maybe_as_int().value_or(0));
+  };
+  return network.leaves.is_cuda() &&
+         known(rows * network.size()) * 2 * known(network.products()) >= kLeastProducts;
 }
 
 Tensors walk(const Network& network, const Tensor& schedule) {

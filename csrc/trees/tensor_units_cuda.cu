@@ -90,15 +90,6 @@ struct Up {
   }
 };
 
-struct RoughUp : Up {
-  static constexpr bool exact = false;
-
-  static __device__ __forceinline__ float entry(const Walk& walk, int unit, int form, int i,
-                                                int j) {
-    return __uint_as_float(to_tf32(Up::entry(walk, unit, form, i, j)));
-  }
-};
-
 struct Down {
   using Walk = WalkDown;
   static constexpr int forms = 2;
@@ -146,6 +137,23 @@ struct Down {
     atomicAdd(node.child(walk.grad_states, 1).written + unit, sums[1]);
     const float2 gradients = factors(staged, row, unit & ~1);
     node.grad_gates(walk).set(unit, unit % 2 == 0 ? gradients.x : gradients.y);
+  }
+};
+
+// One product of rounded numbers, in place of three.
+template <class Pass>
+struct Rough : Pass {
+  static constexpr bool exact = false;
+
+  static __device__ __forceinline__ float rounded(float x) { return __uint_as_float(to_tf32(x)); }
+
+  static __device__ __forceinline__ float entry(const typename Pass::Walk& walk, int unit, int form,
+                                                int i, int j) {
+    return rounded(Pass::entry(walk, unit, form, i, j));
+  }
+  static __device__ __forceinline__ float2 factors(const Staged& staged, int row, int i) {
+    const float2 exact = Pass::factors(staged, row, i);
+    return {rounded(exact.x), rounded(exact.y)};
   }
 };
 
@@ -304,10 +312,10 @@ bool launch_units(const Gpu& gpu, const typename Pass::Walk& walk, int depth) {
 }  // namespace
 
 bool try_by_units(const Gpu& gpu, const WalkUp& walk) {
-  return (walk.rough ? launch_units<RoughUp> : launch_units<Up>)(gpu, walk, 2 * walk.size);
+  return (walk.rough ? launch_units<Rough<Up>> : launch_units<Up>)(gpu, walk, 2 * walk.size);
 }
 bool try_by_units(const Gpu& gpu, const WalkDown& walk) {
-  return launch_units<Down>(gpu, walk, walk.size);
+  return (walk.rough ? launch_units<Rough<Down>> : launch_units<Down>)(gpu, walk, walk.size);
 }
 
 }  // namespace torchops

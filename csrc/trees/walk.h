@@ -35,6 +35,7 @@ struct TreeWalk {
   Buffer pairs;          // [rows, 2d]
   Buffer products;       // [rows, products]; a dual walk adds to the tangents that are there.
                          // Going up on a CPU, they may be null.
+  bool rough;            // whether a walk by units may round its factors to TF32
 
   TORCHOPS_INLINE int gates() const { return cell == TreeCell::lstm ? 5 * size : size; }
   TORCHOPS_INLINE int64_t product_count() const {
@@ -43,7 +44,8 @@ struct TreeWalk {
 };
 
 struct WalkUp : TreeWalk {
-  bool rough = false;  // whether a walk by units may round its factors to TF32
+  bool multiplied =
+      false;  // on a GPU, whether one level of tensor cells has its pairs and products already
 };
 
 struct WalkDown : TreeWalk {

@@ -39,17 +39,23 @@ std::vector<R> symmetric_parts(const TreeWalk& walk) {
 }
 
 template <class S>
-void activate_tensor_cell(const TreeNode<S>& node, int size) {
-  constexpr int kTogether = 64;
-  for (int first = 0; first < size; first += kTogether) {
-    S sums[kTogether][1];
-    const int count = lesser(kTogether, size - first);
-    for (int k = 0; k < count; ++k) {
-      sums[k][0] = S{};
-      add_terms<true>(2 * size, sums[k],
-                      [&](int j, S(&term)[1]) { term[0] = node.tensor_term(first + k, j); });
-    }
-    VectorTeam::cover(count, [&](auto k) { node.activate(first + k, sums[k][0]); });
+void sum_tensor_terms(const TreeNode<S>& node, int size, S* sums) {
+  // Sums that fill no vector run side by side instead.
+  if (2 * size < kMostLanes) {
+    return with_bound<1, 2, 3, 4, 5, 6, 7>(size, [&](auto units) {
+      constexpr int kUnits = units;
+      S own[kUnits] = {};
+      for (int j = 0; j < 2 * kUnits; ++j) {
+        TORCHOPS_UNROLL
+        for (int k = 0; k < kUnits; ++k) own[k] += node.tensor_term(k, j);
+      }
+      std::copy_n(own, size, sums);
+    });
+  }
+  for (int k = 0; k < size; ++k) {
+    S sum[1] = {};
+    add_terms<true>(2 * size, sum, [&](int j, S(&term)[1]) { term[0] = node.tensor_term(k, j); });
+    sums[k] = sum[0];
   }
 }
 
@@ -58,8 +64,10 @@ void walk_up(const WalkUp& walk) {
   using R = PartOf<S>;
   const int size = walk.size;
   const int64_t products = walk.product_count();
+  const bool kept = walk.products.value != nullptr;
+  // Only the way down, which reads the products, needs the tensor to be symmetric.
   const std::vector<R> symmetric =
-      walk.cell == TreeCell::tensor ? symmetric_parts<R>(walk) : std::vector<R>();
+      walk.cell == TreeCell::tensor && kept ? symmetric_parts<R>(walk) : std::vector<R>();
   const void* matrix = symmetric.empty() ? walk.matrix : symmetric.data();
   const PackedMatrix<R> packed(Matrices{matrix, 2 * size}.t(), 2 * size, products);
   // Levels go in runs, whose products are still in the cache when the cells read them.
@@ -67,8 +75,8 @@ void walk_up(const WalkUp& walk) {
   const int64_t run = lesser<int64_t>(
       greater<int64_t>(kRunBytes / sizeof(R) / products, kRowsOfThread) * thread_count(),
       walk.schedule.count);
-  const bool kept = walk.products.value != nullptr;
   const std::unique_ptr<R[]> passing(kept ? nullptr : new R[run * products]);
+  const std::unique_ptr<S[]> sums(walk.cell == TreeCell::tensor ? new S[run * size] : nullptr);
   for (int begin = 0, end = 0; begin < walk.schedule.count; begin = end) {
     end = static_cast<int>(lesser<int64_t>(walk.schedule.level_end(begin), begin + run));
     const auto products_of = [&](int row) {
@@ -86,7 +94,13 @@ void walk_up(const WalkUp& walk) {
       if (walk.cell == TreeCell::lstm) return each_unit(size, [&](int k) { node.lstm_forward(k); });
       if (walk.cell == TreeCell::plain)
         return each_unit(size, [&](int k) { node.activate(k, node.z[k]); });
-      activate_tensor_cell(node, size);
+      sum_tensor_terms(node, size, &sums[int64_t{row - begin} * size]);
+    });
+    if (walk.cell != TreeCell::tensor) continue;
+    // In a pass of their own, the activations of small nodes do not wait for their sums.
+    each_node<S>(walk, begin, end, 8 * size, [&](const TreeNode<S>& node, int row) {
+      const S* own = &sums[int64_t{row - begin} * size];
+      VectorTeam::cover(size, [&](auto k) { node.activate(k, own[k]); });
     });
   }
 }

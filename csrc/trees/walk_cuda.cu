@@ -33,6 +33,26 @@ __device__ __forceinline__ void each_warp(const TreeWalk& walk, int begin, int e
 }
 
 template <class S>
+__device__ __forceinline__ void activate_tensor_cells(const TreeWalk& walk, int begin, int end) {
+  const int size = walk.size;
+  each_warp<S, 4>(walk, begin, end, size, [&](const TreeNode<S>& node, int first) {
+    const int k = first + threadIdx.x % kWarp / 8;
+    S sum{};
+#pragma unroll 8
+    for (int j = threadIdx.x % 8; j < 2 * size; j += 8)
+      sum += node.tensor_term(min(k, size - 1), j);
+    sum = sum_over_lanes(sum, 8);
+    if (k < size && threadIdx.x % 8 == 0) node.activate(k, sum);
+  });
+}
+
+template <class R>
+__global__ void __launch_bounds__(kWalkThreads)
+    tensor_cells_kernel(const __grid_constant__ WalkUp walk) {
+  activate_tensor_cells<R>(walk, 0, walk.schedule.count);
+}
+
+template <class S>
 __global__ void __launch_bounds__(kWalkThreads, 2)
     walk_up_kernel(const __grid_constant__ WalkUp walk,
                    const __grid_constant__ LevelProduct<PartOf<S>> product) {
@@ -70,21 +90,31 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
     }
     meet();
     if (walk.cell == TreeCell::tensor) {
-      each_warp<S, 4>(walk, begin, end, size, [&](const TreeNode<S>& node, int first) {
-        const int k = first + threadIdx.x % kWarp / 8;
-        S sum{};
-#pragma unroll 8
-        for (int j = threadIdx.x % 8; j < width; j += 8)
-          sum += node.tensor_term(min(k, size - 1), j);
-        sum = sum_over_lanes(sum, 8);
-        if (k < size && threadIdx.x % 8 == 0) node.activate(k, sum);
-      });
+      activate_tensor_cells<S>(walk, begin, end);
     } else {
       each_unit<S>(walk, begin, end, size, [&](const TreeNode<S>& node, int /*row*/, int k) {
         walk.cell == TreeCell::lstm ? node.lstm_forward(k) : node.activate(k, node.z[k]);
       });
     }
   }
+}
+
+// Adds to the children's gradients. A warp takes `Entries` of a pair's.
+template <class S, int Entries>
+__device__ __forceinline__ void pass_down_tensor_cells(const WalkDown& walk, int begin, int end) {
+  const int size = walk.size;
+  const int width = 2 * size;
+  each_warp<S, Entries>(walk, begin, end, width, [&](const TreeNode<S>& node, int first) {
+    const int j = first + threadIdx.x % Entries;
+    PartOf<S> sum = 0;
+#pragma unroll 8
+    for (int k = threadIdx.x % kWarp / Entries; k < size; k += kWarp / Entries)
+      sum += leading(node.grad_sum(walk, k) * node.tensor_slope(k, min(j, width - 1)));
+    TORCHOPS_UNROLL
+    for (int distance = Entries; distance < kWarp; distance *= 2) sum += shuffle_xor(sum, distance);
+    if (j < width && threadIdx.x % kWarp < Entries)
+      node.child(walk.grad_states, j >= size).written[j >= size ? j - size : j] += sum;
+  });
 }
 
 template <class S>
@@ -103,17 +133,10 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
                                   : node.grad_gates(walk).set(k, node.grad_sum(walk, k));
     });
     if (walk.cell == TreeCell::tensor) {
-      each_warp<S, 8>(walk, begin, end, width, [&](const TreeNode<S>& node, int first) {
-        const int j = first + threadIdx.x % 8;
-        R sum = 0;
-#pragma unroll 8
-        for (int k = threadIdx.x % kWarp / 8; k < size; k += 4)
-          sum += leading(node.grad_sum(walk, k) * node.tensor_slope(k, min(j, width - 1)));
-        sum += shuffle_xor(sum, 8);
-        sum += shuffle_xor(sum, 16);
-        if (j < width && threadIdx.x % kWarp < 8)
-          node.child(walk.grad_states, j >= size).written[j >= size ? j - size : j] += sum;
-      });
+      // A small level is done sooner if several lanes share each sum.
+      int64_t{end - begin} * width < 4 * grid_threads()
+          ? pass_down_tensor_cells<S, 8>(walk, begin, end)
+          : pass_down_tensor_cells<S, kWarp>(walk, begin, end);
     } else {
       meet();
       product.multiply(
@@ -159,6 +182,11 @@ void launch_walk(const Gpu& gpu, Kernel* kernel, const Walk& walk, int columns, 
 
 void run(const Gpu& gpu, const WalkUp& args) {
   with_real(args.dtype, [&](auto real) {
+    if (args.multiplied) {
+      const auto kernel = tensor_cells_kernel<decltype(real)>;
+      return launch(gpu, kernel, {resident_blocks(gpu, kernel, kWalkThreads, 0), kWalkThreads},
+                    args);
+    }
     with_scalar<decltype(real)>(args.dual, [&](auto scalar) {
       launch_walk<decltype(real)>(gpu, walk_up_kernel<decltype(scalar)>, args,
                                   static_cast<int>(args.product_count()), 2 * args.size);
