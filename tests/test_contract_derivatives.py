@@ -87,8 +87,9 @@ def test_each_output_differentiated_alone(operator, device):
 def test_first_and_second_backward_are_fused(operator, device):
     arguments = operator.arguments(device, torch.float32)
     forward, backward, second = record_passes(operator.function, arguments, operator.constant)
-    assert forward
-    assert bool(backward) == bool(second) == ("backward_kernels" not in operator.exempt)
+    assert bool(forward) == operator.has_kernels_on(device)
+    fused = bool(forward) and "backward_kernels" not in operator.exempt
+    assert bool(backward) == bool(second) == fused
 
 
 @operators_where(

@@ -1,5 +1,7 @@
 """Every operator works under torch.func, and reaches its kernels where the docs say so."""
 
+import itertools
+
 import pytest
 import torch
 from support.accuracy import assert_near
@@ -41,6 +43,8 @@ def test_func_grad_jvp_and_hessian(operator, device):
 
 @operators_promising("own_kernels")
 def test_func_grad_runs_the_kernels_of_plain_autograd(operator, device):
+    if not operator.has_kernels_on(device):
+        pytest.skip("plain autograd runs PyTorch's kernels")
     loss, origin = along_directions(operator, operator.function, operator.arguments(device))
     with Recorder() as plain:
         torch.autograd.functional.jacobian(loss, origin)
@@ -83,10 +87,17 @@ def test_a_compiled_jacrev_gives_the_jacobian():
     assert_near(compiled(x), torch.func.jacrev(lambda x: x.softmax(1))(x))
 
 
-@pytest.mark.parametrize("changed", ["x", "gate"])
-def test_vjp_refuses_an_input_that_has_changed(changed):
-    tensors = {"x": torch.randn(2), "gate": torch.randn(3)}
-    y, pull_back = torch.func.vjp(lambda x: torchops.sam(x, tensors["gate"][:2]), tensors["x"])
+@pytest.mark.parametrize(
+    ("function", "changed"),
+    [
+        *itertools.product([torchops.sam, torchops.scale_channels], ["x", "gate"]),
+        (lambda x, gate: torchops.suppress(x, 0.5), "x"),
+    ],
+)
+def test_vjp_refuses_an_input_that_has_changed(device, function, changed):
+    tensors = {"x": torch.randn(2, 3, 1, 1), "gate": torch.randn(4, 3, 1, 1)}
+    tensors = place(tensors, device)
+    y, pull_back = torch.func.vjp(lambda x: function(x, tensors["gate"][:2]), tensors["x"])
     tensors[changed].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         pull_back(y)

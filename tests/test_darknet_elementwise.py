@@ -111,6 +111,25 @@ def test_the_gradient_of_suppress_at_its_edges(device, dtype, alpha, kept):
     assert slope.tolist() == [torch.inf if each else 0 for each in kept * 5]
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+@pytest.mark.parametrize("alpha", [0.0, 1e-45, 1e-7, 0.1, 0.5, 0.7, 65_504.0, 1e5, 1e39, torch.inf])
+def test_suppress_of_the_numbers_next_to_its_limit(device, dtype, alpha):
+    nearest = torch.tensor(alpha, dtype=torch.float64).to(dtype)
+    x = torch.stack([nearest.nextafter(nearest.new_tensor(to)) for to in (0, alpha, torch.inf)])
+    x = torch.cat([x, -x])
+    real = torch.promote_types(dtype, F32)
+    dropped = x.to(real).abs() < torch.tensor(alpha, dtype=torch.float64).to(real)
+    assert_identical(torchops.suppress(x.to(device), alpha), x.masked_fill(dropped, 0))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_name)
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (3, 40, 47, 48)], ids=["small", "large"])
+@pytest.mark.parametrize("name", ["sam", "scale_channels"])
+def test_a_gate_without_an_activation(device, name, shape, dtype):
+    gate = normal(*shape) if name == "sam" else normal(*shape[:2], 1, 1)
+    check(name, place({"x": normal(*shape), "gate": gate, "activation": "linear"}, device, dtype))
+
+
 def test_suppress_of_values_whose_squares_leave_float32(device):
     x = torch.tensor([1e-30, 3e-30, 1e30, 3e30], device=device)
     assert_identical(torchops.suppress(x, 2e-30), x * x.new_tensor([0, 1, 1, 1]))

@@ -229,7 +229,7 @@ OPERATORS = [
     element_wise_entry("sum_of_products"),
     element_wise_entry("activate_multiply"),
     element_wise_entry("scale_add"),
-    element_wise_entry("suppress"),
+    element_wise_entry("suppress", exempt={"own_gpu_kernels": "PyTorch's hardshrink is as fast"}),
     element_wise_entry("mask_fill", constant=("mask",), any_type=("mask",)),
 ]
 

@@ -17,6 +17,7 @@ EXEMPTIBLE = {
     "non_finite",
     "only_asked_gradients",
     "own_kernels",
+    "own_gpu_kernels",
 }
 NOT_AN_IMAGE = {"channels_last": "no output is an image"}
 
@@ -59,6 +60,9 @@ class Operator:
 
     def __str__(self):
         return f"{self.name}-{self.variant}" if self.variant else self.name
+
+    def has_kernels_on(self, device):
+        return torch.device(device).type == "cpu" or "own_gpu_kernels" not in self.exempt
 
     @property
     def function(self):
