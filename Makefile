@@ -34,7 +34,7 @@ lint: .venv/linters
 
 tidy: .venv/linters
 	printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- \
-	  -std=c++20 -Icsrc $$($(BIN)/python tools/include_flags.py)
+	  -std=c++23 -Icsrc $$($(BIN)/python tools/include_flags.py)
 
 sanitize: .venv/torchops
 	tools/sanitize.sh

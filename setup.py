@@ -5,12 +5,14 @@ TORCHOPS_CPU_ONLY=1 leaves out the CUDA kernels; TORCH_CUDA_ARCH_LIST chooses th
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
 
 ROOT = Path(__file__).parent.resolve()
+COMPILERS = runpy.run_path(str(ROOT / "tools" / "compilers.py"))
 OLDEST_TORCH = "2.11"
 # Code for x.0 also runs on x.1 and up, and the last entry's PTX on later GPUs.
 DEFAULT_ARCHITECTURES = ["8.0", "9.0", "10.0", "12.0"]
@@ -57,7 +59,14 @@ def extension(cuda: bool) -> Extension:
     # Without OpenMP at::parallel_for is serial. The -fno- flags let loops with selects and square
     # roots vectorise, and change no result.
     openmp = [] if sys.platform == "darwin" else ["-fopenmp"]
-    host = ["-O3", "-g0", "-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast"]
+    host = [
+        "-std=c++23",
+        "-O3",
+        "-g0",
+        "-fno-trapping-math",
+        "-fno-math-errno",
+        "-ffp-contract=fast",
+    ]
     # Python's own flags let integers wrap, which turns loops over rows into gathers and scatters.
     host += ["-fno-wrapv", "-fstrict-overflow"]
     host += ["-fvisibility=hidden", "-Wno-psabi", *openmp]
@@ -65,7 +74,8 @@ def extension(cuda: bool) -> Extension:
     if os.environ.get("TORCHOPS_SANITIZE") == "1":
         link = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         host += [*link, "-O1", "-g1", "-fno-inline"]  # inlined, the checks are very slow to compile
-    device = ["-O3", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all"]
+    # nvcc stops at C++20, and so do the headers that it reads.
+    device = ["-std=c++20", "-O3", "--expt-relaxed-constexpr", "-Xfatbin=-compress-all"]
     device += ["--diag-suppress=128"]  # code after an `if constexpr` that returns
     return (CUDAExtension if cuda else CppExtension)(
         "torchops._C",
@@ -81,7 +91,7 @@ def extension(cuda: bool) -> Extension:
 
 def build_arguments() -> dict[str, object]:
     import torch
-    from torch.utils.cpp_extension import BuildExtension
+    from torch.utils.cpp_extension import CUDA_HOME, BuildExtension
 
     if torch.__version__ < OLDEST_TORCH:
         sys.exit(f"torchops needs PyTorch {OLDEST_TORCH} or newer, but found {torch.__version__}.")
@@ -94,6 +104,13 @@ def build_arguments() -> dict[str, object]:
         """Writes the versions beside the library, where they can be read without loading it."""
 
         def run(self) -> None:
+            COMPILERS["check_cpp_compiler"]()
+            if cuda:
+                nvcc = str(Path(str(CUDA_HOME)) / "bin" / "nvcc")
+                flags = COMPILERS["host_compiler_flags"](nvcc)
+                self.extensions[0].extra_compile_args["nvcc"] += flags
+                # PyTorch would hold the C++ compiler to nvcc's limits, though nvcc has its own.
+                os.environ["TORCH_DONT_CHECK_COMPILER_ABI"] = "1"
             if (
                 self.editable_mode
             ):  # pip's folder is temporary, and would make every build a full one

@@ -1,6 +1,7 @@
 """The build uses the PyTorch that is there, and the import refuses one that would not fit."""
 
 import importlib.util
+import os
 import runpy
 import site
 import sys
@@ -14,6 +15,7 @@ import setuptools.build_meta  # noqa: F401 (loaded before the tests hide the pac
 from torchops._library import check_build
 
 BACKEND = Path(__file__).parents[1] / "tools" / "build_backend.py"
+COMPILERS = runpy.run_path(str(BACKEND.with_name("compilers.py")))
 GPU_BUILD = {"torch": "2.11.0+cu128", "cuda": "12.8"}
 CPU_BUILD = {"torch": "2.11.0+cpu", "cuda": None}
 
@@ -90,3 +92,55 @@ def test_torch_is_asked_for_when_there_is_none(hidden_packages):
     (hidden_packages / "torch").mkdir()  # as an uninstall can leave behind
     assert build_requirements() == ["torch>=2.11"]
     assert str(hidden_packages) not in sys.path
+
+
+def script(folder, name, body):
+    path = folder / name
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    "macros", ["#define __GNUC__ 16", "#define __GNUC__ 4\n#define __clang__ 1\n#define __ELF__ "]
+)
+def test_a_compiler_of_cpp23_is_accepted(tmp_path, monkeypatch, macros):
+    monkeypatch.setenv("CXX", "env " + script(tmp_path, "cxx", f"echo '{macros}'"))
+    assert COMPILERS["check_cpp_compiler"]() is None
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [("echo '#define __GNUC__ 15'", "GCC 16 or newer.* is GCC 15"), ("exit 1", "not take C")],
+)
+def test_an_old_compiler_is_refused(tmp_path, monkeypatch, body, message):
+    monkeypatch.setenv("CXX", script(tmp_path, "cxx", body))
+    with pytest.raises(SystemExit, match=message):
+        COMPILERS["check_cpp_compiler"]()
+
+
+def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    with pytest.raises(SystemExit, match=r"cannot run the compiler .*absent"):
+        COMPILERS["check_cpp_compiler"]()
+
+
+@pytest.mark.parametrize(
+    ("named", "accepted", "flags"),
+    [
+        ({}, "*", []),
+        ({"CC": "own"}, "*", ["-ccbin", "own"]),
+        ({}, "g++-14|g++-12", ["-ccbin", "g++-14"]),
+        ({"CC": "gcc-16"}, "g++-15", ["-ccbin", "g++-15"]),
+    ],
+)
+def test_nvcc_gets_a_host_compiler_that_it_accepts(tmp_path, monkeypatch, named, accepted, flags):
+    monkeypatch.setattr(os, "environ", named)
+    nvcc = script(tmp_path, "nvcc", f'case "$2" in {accepted}) exit 0;; esac; exit 1')
+    assert COMPILERS["host_compiler_flags"](nvcc) == flags
+
+
+def test_nvcc_without_a_host_compiler_gives_its_reason(tmp_path):
+    nvcc = script(tmp_path, "nvcc", "echo unsupported GNU version >&2; exit 1")
+    with pytest.raises(SystemExit, match=r"(?s)TORCHOPS_CPU_ONLY.*unsupported GNU version"):
+        COMPILERS["host_compiler_flags"](nvcc)

@@ -1,5 +1,5 @@
 # Builds main.cpp against the torchops and the PyTorch that `python` imports.
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 4.4)
 project(call_torchops CXX)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Embed)
@@ -19,7 +19,7 @@ file(GLOB torch_libraries ${torch_folder}/lib/libtorch.so ${torch_folder}/lib/li
      ${torch_folder}/lib/libc10_cuda.so ${torch_folder}/lib/libtorch_python.so)
 
 add_executable(call_torchops main.cpp)
-target_compile_features(call_torchops PRIVATE cxx_std_20)
+target_compile_features(call_torchops PRIVATE cxx_std_23)
 target_include_directories(call_torchops SYSTEM PRIVATE ${torch_folder}/include)
 # The program names no symbol of torchops, so the linker would drop it without --no-as-needed.
 # The library is also a Python module, whose symbols libpython supplies.
