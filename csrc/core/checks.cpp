@@ -14,11 +14,10 @@ std::string names_of(std::initializer_list<at::ScalarType> types) {
 
 bool has_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes) {
   const c10::SymIntArrayRef actual = tensor.sym_sizes();
-  return std::equal(actual.begin(), actual.end(), sizes.begin(), sizes.end(),
-                    [](const SymInt& a, const SymInt& b) {
-                      if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a == b;
-                      return a.sym_eq(b).expect_true(__FILE__, __LINE__);
-                    });
+  return std::ranges::equal(actual, sizes, [](const SymInt& a, const SymInt& b) {
+    if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a == b;
+    return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+  });
 }
 
 }  // namespace
@@ -50,9 +49,8 @@ void Checks::shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef s
 void Checks::dtype(const char* name, const Tensor& tensor,
                    std::initializer_list<at::ScalarType> allowed) const {
   if (!tensor.defined()) return;
-  TORCH_CHECK_TYPE(std::find(allowed.begin(), allowed.end(), tensor.scalar_type()) != allowed.end(),
-                   op_, ": expected ", name, " of dtype ", names_of(allowed), ", but got ",
-                   names_of({tensor.scalar_type()}));
+  TORCH_CHECK_TYPE(std::ranges::contains(allowed, tensor.scalar_type()), op_, ": expected ", name,
+                   " of dtype ", names_of(allowed), ", but got ", names_of({tensor.scalar_type()}));
 }
 
 void Checks::parameter_dtype(const char* name, const Tensor& tensor, const Tensor& other) const {

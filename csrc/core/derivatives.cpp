@@ -53,7 +53,7 @@ Tensors reference_gradients(const Operator& op, Stack arguments, const Tensors& 
     without_python_lock([&] {
       const variable_list found = torch::autograd::grad(roots, inputs, seeds, /*retain_graph=*/true,
                                                         create_graph, /*allow_unused=*/true);
-      std::copy(found.begin(), found.end(), gradients.begin());
+      std::ranges::copy(found, gradients.begin());
     });
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -103,7 +103,7 @@ int slot_of(const Operator& op, int argument) {
   for (const auto& [sharer, owner] : op.shared_gradients) {
     if (argument == sharer) argument = owner;
   }
-  const auto slot = std::find(op.targets.begin(), op.targets.end(), argument);
+  const auto slot = std::ranges::find(op.targets, argument);
   return slot == op.targets.end() ? -1 : static_cast<int>(slot - op.targets.begin());
 }
 
@@ -224,7 +224,7 @@ struct Backward : torch::autograd::Function<Backward> {
     }
     variable_list results(inputs + 1);  // the last stands for the Invocation
     const auto defined = [](const Tensor& gradient) { return gradient.defined(); };
-    if (std::none_of(incoming.begin(), incoming.end(), defined)) return results;
+    if (std::ranges::none_of(incoming, defined)) return results;
 
     const Tensors found =
         op.backward != nullptr
@@ -283,8 +283,7 @@ torch::autograd::variable_list torch::autograd::CppNode<torchops::Backward>::app
 namespace torchops {
 
 bool carries_gradient(const Operator& op, int output) {
-  return op.backward == nullptr ||
-         std::any_of(op.sources.begin(), op.sources.end(), [&](const Source& source) {
+  return op.backward == nullptr || std::ranges::any_of(op.sources, [&](const Source& source) {
            return source.kind == Source::Kind::gradient && source.position == output;
          });
 }

@@ -35,7 +35,7 @@ constexpr int kParts = ScalarTraits<S>::parts;
 template <class S>
 constexpr bool kIsDual = kParts<S> == 2;
 template <class S>
-using IfReal = std::enable_if_t<!kIsDual<S>>;
+concept NotDual = !kIsDual<S>;
 
 // T, made dual if S is.
 template <class S, class T>
@@ -137,12 +137,12 @@ TORCHOPS_INLINE auto operator*(const Dual<A>& a, const Dual<B>& b) {
   return make_dual(a.value * b.value, a.tangent * b.value + a.value * b.tangent);
 }
 
-template <class A, class B, class = IfReal<B>>
+template <class A, NotDual B>
 TORCHOPS_INLINE auto operator*(const Dual<A>& a, const B& b) {
   return make_dual(a.value * b, a.tangent * b);
 }
 
-template <class A, class B, class = IfReal<A>>
+template <NotDual A, class B>
 TORCHOPS_INLINE auto operator*(const A& a, const Dual<B>& b) {
   return b * a;
 }

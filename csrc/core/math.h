@@ -4,22 +4,20 @@
 #pragma once
 
 #include <cmath>
+#include <concepts>
 #include <limits>
 
 #include "core/dual.h"
 
 namespace torchops {
 
-template <class R>
-using IfFloat = std::enable_if_t<std::is_floating_point_v<R>, R>;
-
-template <class R>
-TORCHOPS_INLINE IfFloat<R> infinity() {
+template <std::floating_point R>
+TORCHOPS_INLINE R infinity() {
   return static_cast<R>(INFINITY);
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> magnitude(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R magnitude(R x) {
   return std::fabs(x);
 }
 
@@ -102,8 +100,8 @@ TORCHOPS_INLINE S either(bool first, const S& a, const S& b) {
   }
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> reciprocal(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R reciprocal(R x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<R, float>) {
     float result;
@@ -114,8 +112,8 @@ TORCHOPS_INLINE IfFloat<R> reciprocal(R x) {
   return 1 / x;
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> exp(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R exp(R x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<R, float>) {
     float result;
@@ -131,8 +129,8 @@ TORCHOPS_INLINE IfFloat<R> exp(R x) {
 #endif
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> tanh(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R tanh(R x) {
 #ifdef __CUDA_ARCH__
   return std::tanh(x);
 #else
@@ -143,8 +141,8 @@ TORCHOPS_INLINE IfFloat<R> tanh(R x) {
 #endif
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> sigmoid(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R sigmoid(R x) {
 #ifdef __CUDA_ARCH__
   return reciprocal(1 + exp(-x));
 #else
@@ -154,23 +152,24 @@ TORCHOPS_INLINE IfFloat<R> sigmoid(R x) {
 #endif
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> sqrt(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R sqrt(R x) {
   return std::sqrt(x);
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> sin(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R sin(R x) {
   return std::sin(x);
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> cos(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R cos(R x) {
   return std::cos(x);
 }
 
 template <class S>
-TORCHOPS_INLINE std::enable_if_t<std::is_floating_point_v<PartOf<S>>, S> floor(const S& x) {
+  requires std::floating_point<PartOf<S>>
+TORCHOPS_INLINE S floor(const S& x) {
   return make_scalar<S>(std::floor(primal(x)));
 }
 
@@ -179,8 +178,8 @@ TORCHOPS_INLINE S uniform_like(const S& /*x*/, double value) {
   return make_scalar<S>(constant<S>(value));
 }
 
-template <class R>
-TORCHOPS_INLINE IfFloat<R> log(R x) {
+template <std::floating_point R>
+TORCHOPS_INLINE R log(R x) {
 #ifdef __CUDA_ARCH__
   return std::log(x);
 #else

@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
 
+#include <utility>
+
 #include "core/packed_matrix.h"
 
 #ifdef TORCHOPS_WITH_CUDA
@@ -42,8 +44,8 @@ void call_cublas(const MatrixProduct& product) {
   constexpr std::array<cudaDataType, 4> kTypes{CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF};
   constexpr int64_t kDeepestBatched = 8192;  // deeper sums fill the GPU by being split instead
   const bool wide = product.dtype == DType::float64;
-  const cudaDataType type = kTypes[static_cast<int>(product.dtype)];
-  const cudaDataType result_type = kTypes[static_cast<int>(product.result_dtype())];
+  const cudaDataType type = kTypes[std::to_underlying(product.dtype)];
+  const cudaDataType result_type = kTypes[std::to_underlying(product.result_dtype())];
   const bool tf32 = product.tf32 && product.dtype == DType::float32;
   const cublasComputeType_t compute = wide   ? CUBLAS_COMPUTE_64F
                                       : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32

@@ -36,8 +36,8 @@ Operator& operator_named(std::string_view name) {
 }
 
 int position_of(const std::vector<c10::Argument>& arguments, std::string_view name) {
-  const auto found = std::find_if(arguments.begin(), arguments.end(),
-                                  [&](const c10::Argument& each) { return each.name() == name; });
+  const auto found = std::ranges::find_if(
+      arguments, [&](const c10::Argument& each) { return each.name() == name; });
   return found == arguments.end() ? -1 : static_cast<int>(found - arguments.begin());
 }
 
@@ -132,7 +132,7 @@ void promote(const Operator& op, c10::IValue* arguments) {
         op.arguments()[i].alias_info() != nullptr)
       continue;
     // Parameters may be wider than the rest, but not narrower.
-    const bool promoted = std::find(op.promoted.begin(), op.promoted.end(), i) != op.promoted.end();
+    const bool promoted = std::ranges::contains(op.promoted, i);
     arguments[i] = tensor.to(promoted ? *widest : c10::promoteTypes(tensor.scalar_type(), *widest));
   }
 }
@@ -162,8 +162,8 @@ void run_untracked(const Operator& op, DispatchKeySet keys, Stack& stack) {
       };
       const auto values =
           arguments[i].isList() ? arguments[i].toListRef() : c10::ArrayRef(arguments[i]);
-      TORCH_CHECK(std::none_of(values.begin(), values.end(), tracked),
-                  op.handle.operator_name().name, ": ", op.arguments()[i].name(),
+      TORCH_CHECK(std::ranges::none_of(values, tracked), op.handle.operator_name().name, ": ",
+                  op.arguments()[i].name(),
                   " requires a gradient, and an update in place has none. Call this under "
                   "torch.no_grad().");
     }

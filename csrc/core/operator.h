@@ -7,6 +7,7 @@
 #include <c10/util/SmallVector.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <functional>
 #include <string_view>
 #include <utility>

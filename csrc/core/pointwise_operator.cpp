@@ -30,8 +30,7 @@ Activation activation_named(const Checks& check, std::string_view name) {
   };
   for (size_t i = 0; i < kActivationNames.size(); ++i) {
     const std::string_view known = kActivationNames[i];
-    if (std::equal(name.begin(), name.end(), known.begin(), known.end(), same))
-      return static_cast<Activation>(i);
+    if (std::ranges::equal(name, known, same)) return static_cast<Activation>(i);
   }
   check.that(false, "expected an activation among ", c10::Join(", ", kActivationNames),
              ", but got \"", name, '"');
@@ -112,8 +111,8 @@ void PointwiseCall::sweep(Launch launch, Roles& roles) const {
     }
   };
   const auto is_whole = [](int parts) { return parts == 1; };
-  const bool whole = std::all_of(roles.inputs.parts.begin(), roles.inputs.parts.end(), is_whole) &&
-                     std::all_of(roles.outputs.parts.begin(), roles.outputs.parts.end(), is_whole);
+  const bool whole = std::ranges::all_of(roles.inputs.parts, is_whole) &&
+                     std::ranges::all_of(roles.outputs.parts, is_whole);
   if (whole && channels_ == Channels::second && roles.sums.tensors.empty() && first().is_cuda() &&
       has_few_odd_rows(sweep)) {
     for (Tensor& each : roles.parameters.tensors)
@@ -160,7 +159,7 @@ void PointwiseCall::sweep_padded(Launch launch, const Roles& roles) const {
     };
     const Tensors& outputs = roles.outputs.tensors;
     Inputs held;
-    if (std::any_of(outputs.begin(), outputs.end(), reaches))
+    if (std::ranges::any_of(outputs, reaches))
       launch(flat_sweep(narrowed(roles.inputs.tensors), narrowed(outputs), held));
   }
 }
@@ -205,7 +204,7 @@ Tensors PointwiseCall::backward(Launch launch, const c10::IValue* gradients, int
   Tensors results = output_tangents;
   results.append(found.begin(), found.begin() + signature_.differentiated);
   const auto defined = [](const Tensor& result) { return result.defined(); };
-  if (first().is_meta() || std::none_of(results.begin(), results.end(), defined)) return results;
+  if (first().is_meta() || std::ranges::none_of(results, defined)) return results;
   if (first().numel() == 0) return zeroed(results);
 
   Roles roles;
@@ -261,8 +260,8 @@ Tensors PointwiseCall::join(const Composed* outputs) const {
     for (Tensor& part : parts) part = (outputs++)->tensor;
     const Tensor whole = count == 1 ? parts[0] : at::cat(parts, axis());
     // A formula may return an input as it is, and an operator must not.
-    const bool copy = std::any_of(tensors_.begin(), tensors_.end(),
-                                  [&](const Tensor& input) { return input.is_same(whole); });
+    const bool copy =
+        std::ranges::any_of(tensors_, [&](const Tensor& input) { return input.is_same(whole); });
     joined.push_back(whole.to(first().scalar_type(), /*non_blocking=*/false, copy));
   }
   return joined;

@@ -96,7 +96,7 @@ Cut flat_cut(at::IntArrayRef order, c10::ArrayRef<Tensor> inputs, c10::ArrayRef<
       most = std::min(most, output.stride(order[0]) == 1 ? even_run(output, order) : 0);
   }
   const auto suits_all = [&](size_t columns) {
-    return std::all_of(inputs.begin(), inputs.end(), [&](const Tensor& input) {
+    return std::ranges::all_of(inputs, [&](const Tensor& input) {
       return !input.defined() || Cut(order, columns).place(input);
     });
   };
@@ -136,7 +136,7 @@ void give_planes_rows(Sweep& sweep, c10::ArrayRef<Tensor> inputs) {
   const bool in_packs =
       sweep.dtype != DType::float64 &&
       (x.numel() * x.element_size() % kPackBytes == 0 || has_many_channels(sweep)) &&
-      std::all_of(inputs.begin(), inputs.end(), is_dense);
+      std::ranges::all_of(inputs, is_dense);
   if (x.is_cuda() && !in_packs && x.numel() > kSmallSweep &&
       std::min(x.size(2), x.size(3)) >= kLeastSide)
     sweep = {sweep.dtype, sweep.channels, x.size(2), 1, x.size(3)};
@@ -192,14 +192,14 @@ void place_input(Sweep& sweep, size_t n, const Tensor& tensor, at::MemoryFormat 
 }
 
 Sweep flat_sweep(c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs, Inputs& held) {
-  const Tensor& model = *std::find_if(outputs.begin(), outputs.end(),
-                                      [](const Tensor& output) { return output.defined(); });
+  const Tensor& model =
+      *std::ranges::find_if(outputs, [](const Tensor& output) { return output.defined(); });
   const auto is_like_model = [&](const Tensor& tensor) {
     return !tensor.defined() || tensor.strides() == model.strides();
   };
   const bool one_run = model.is_non_overlapping_and_dense() &&
-                       std::all_of(inputs.begin(), inputs.end(), is_like_model) &&
-                       std::all_of(outputs.begin(), outputs.end(), is_like_model);
+                       std::ranges::all_of(inputs, is_like_model) &&
+                       std::ranges::all_of(outputs, is_like_model);
   const c10::DimVector order = one_run ? c10::DimVector() : order_in_memory(model);
   const Cut cut = one_run ? Cut(order, 0) : flat_cut(order, inputs, outputs);
   const int64_t rows = count_of(model, cut.down);

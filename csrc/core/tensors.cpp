@@ -53,8 +53,7 @@ c10::DimVector order_in_memory(const Tensor& tensor) {
   for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
     if (tensor.size(dim) > 1) order.push_back(dim);
   }
-  std::sort(order.begin(), order.end(),
-            [&](int64_t a, int64_t b) { return strides[a] < strides[b]; });
+  std::ranges::sort(order, [&](int64_t a, int64_t b) { return strides[a] < strides[b]; });
   return order;
 }
 

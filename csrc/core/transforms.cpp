@@ -40,8 +40,8 @@ const Tensor* wrapped_at(int64_t level, const Tensor& tensor) {
 
 bool are_all(functorch::TransformType type) {
   const auto& layers = functorch::getDynamicLayerStack();
-  return !layers.empty() && std::all_of(layers.begin(), layers.end(),
-                                        [&](const auto& layer) { return layer.key() == type; });
+  return !layers.empty() &&
+         std::ranges::all_of(layers, [&](const auto& layer) { return layer.key() == type; });
 }
 
 Stack arguments_on(const Operator& op, const Stack& stack) {
@@ -107,7 +107,7 @@ Tensors map_batch(const Operator& op, Stack& arguments, const SymInt& count) {
 }
 
 Tensors map_channels(const Operator& op, Stack& arguments, const SymInt& count) {
-  if (std::any_of(arguments.begin(), arguments.end(), is_number)) return {};
+  if (std::ranges::any_of(arguments, is_number)) return {};
   for (c10::IValue& argument : arguments) {
     if (!tensor_of(argument).defined()) continue;
     const Tensor whole = unmapped(argument.toTensor(), count);

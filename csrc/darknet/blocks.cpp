@@ -49,8 +49,8 @@ bool suits_transposing(const Tensor& x) {
 // Whether one value in memory stands for all, as in the gradient of a sum.
 bool is_one_value(const Tensor& x) {
   const c10::SymIntArrayRef strides = x.sym_strides();
-  return std::all_of(strides.begin(), strides.end(),
-                     [](const SymInt& stride) { return stride.maybe_as_int() == 0; });
+  return std::ranges::all_of(strides,
+                             [](const SymInt& stride) { return stride.maybe_as_int() == 0; });
 }
 
 template <bool ToFine>

@@ -73,7 +73,7 @@ void concat_into(Tensor& whole, const Tensors& quarters) {
   const auto is_dense = [](const Tensor& quarter) {
     return quarter.defined() && quarter.is_contiguous();
   };
-  if (suits_aten(whole) && std::all_of(quarters.begin(), quarters.end(), is_dense))
+  if (suits_aten(whole) && std::ranges::all_of(quarters, is_dense))
     return static_cast<void>(at::cat_out(whole, at::TensorList(quarters), -1));
   Sweep sweep = sweep_over_quarter(whole);
   Inputs held;

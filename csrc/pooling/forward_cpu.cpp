@@ -132,7 +132,7 @@ class TileReducer {
     const int64_t start = args_.width.start(left);
     const int64_t first = std::max<int64_t>(start, 0);
     const int64_t count = std::min(start + padded_columns_, args_.width.input) - first;
-    if (left != padded_for_) std::fill(padded_.begin(), padded_.end(), -infinity<R>());
+    if (left != padded_for_) std::ranges::fill(padded_, -infinity<R>());
     padded_for_ = left;
     for (int64_t row = 0; row < rows; ++row) {
       const void* source = advance(args_.input, args_.dtype,

@@ -17,7 +17,7 @@ struct Network {
 
   bool is_recorded() const {
     const Tensors all = list();
-    return std::any_of(all.begin(), all.end(), may_be_recorded);
+    return std::ranges::any_of(all, may_be_recorded);
   }
 
   // Only the symmetric part of each slice counts, so transposed ones need no copy.
