@@ -397,6 +397,16 @@ def test_views_are_not_copied(layout):
     assert not [event for event in profile.function_events if event.name == "aten::copy_"]
 
 
+@pytest.mark.parametrize("name", ["sam", "scale_channels"])
+@pytest.mark.parametrize("seed", range(20))
+def test_a_gate_gives_the_same_layout_with_and_without_an_activation(device, name, seed):
+    draw = random.Random(seed)
+    x, gate = (random_view(draw, torch.randn(2, 3, 4, 5, device=device)) for _ in range(2))
+    gate = (gate if name == "sam" else gate[..., :1, :1]).requires_grad_()
+    plain, fused = (getattr(torchops, name)(x, gate, each) for each in ("linear", "relu"))
+    assert plain.stride() == fused.stride()
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_permuted_input_gives_its_order_to_the_result(device, compiled):
     def both(x):

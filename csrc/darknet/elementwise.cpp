@@ -149,11 +149,13 @@ bool allows_aten(const Tensor& tensor) {
 }
 
 // Recording one of ATen's operators costs less than recording ours, which matters up to this size.
+// For these layouts, its result lies as ours would.
 bool is_small_product(const Tensor& x, const Tensor& gate) {
   constexpr int64_t kSmallOnCpu = 1 << 12;
   return allows_aten(x) && allows_aten(gate) &&
          x.sym_numel().maybe_as_int().value_or(INT64_MAX) <=
-             (x.is_cpu() ? kSmallOnCpu : kSmallSweep);
+             (x.is_cpu() ? kSmallOnCpu : kSmallSweep) &&
+         (x.is_contiguous(x.suggest_memory_format()) || has_turned_planes(x));
 }
 
 // With nothing to fuse or to convert, ATen's product already runs at the speed of a CPU's memory,
