@@ -90,12 +90,14 @@ TORCHOPS_INLINE float widen(const Half& x) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
   return result;
 #else
-  const uint32_t magnitude = uint32_t{x.bits} & 0x7fffU;
+  // For a shifted sign, GCC may spill 16 bits and load 32, which stalls the processor.
+  const auto extended = static_cast<uint32_t>(static_cast<int16_t>(x.bits));
+  const uint32_t magnitude = extended & 0x7fffU;
   const uint32_t rebias = magnitude >= 0x7c00U ? 0x70000000U : 0x38000000U;
   const auto subnormal = static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24F;
   const uint32_t bits =
       magnitude < 0x400U ? bit_cast<uint32_t>(subnormal) : (magnitude << 13) + rebias;
-  return bit_cast<float>(bits | (uint32_t{x.bits} & 0x8000U) << 16);
+  return bit_cast<float>(bits | (extended & 0x80000000U));
 #endif
 }
 
