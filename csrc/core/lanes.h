@@ -1,5 +1,6 @@
-// A few adjacent elements as reals, inside a `vectorized` body. GCC 12 vectorises no conversion of
-// float16 in hardware, and converts a few bfloat16 values in vectors of half the width.
+// A few adjacent elements as reals, inside a `vectorized` body. GCC does not find the hardware's
+// conversion of float16 in `widen`, and converts a few bfloat16 values in vectors of half the
+// width.
 #pragma once
 
 #include "core/cpu.h"
