@@ -407,6 +407,14 @@ def test_a_gate_gives_the_same_layout_with_and_without_an_activation(device, nam
     assert plain.stride() == fused.stride()
 
 
+@pytest.mark.parametrize("name", ["sam", "scale_channels"])
+def test_a_mapped_gate_without_an_activation_whose_channels_come_last(device, name):
+    x = normal(2, 3, 4, 5, 6).to(device).movedim(-1, 2)
+    arguments = {"x": x, "gate": x.flip(0) if name == "sam" else x[..., :1, :1].clone()}
+    ours, plain = (torch.func.vmap(getattr(each, name)) for each in (torchops, formulas))
+    assert_matches_formula(lambda x, gate: ours(x, gate), lambda x, gate: plain(x, gate), arguments)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_permuted_input_gives_its_order_to_the_result(device, compiled):
     def both(x):

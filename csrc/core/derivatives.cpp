@@ -313,6 +313,10 @@ void record(const Operator& op, const c10::IValue* arguments, int64_t tracked, T
 void run_autograd(const Operator& op, c10::DispatchKeySet keys, Stack& stack) {
   const size_t count = op.arguments().size();
   const c10::IValue* arguments = stack.data() + stack.size() - count;
+  if (op.native) {
+    Tensors results = op.native(arguments);
+    if (results[0].defined()) return replace_arguments(op, stack, std::move(results));
+  }
   const bool recording = at::GradMode::is_enabled();
   int64_t tracked = 0;
   for (size_t i = 0; i < count; ++i) {

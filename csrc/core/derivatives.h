@@ -26,6 +26,7 @@ struct Operator {
   c10::OperatorHandle handle;
   Kernel kernel;
   Kernel reference;
+  Kernel native;  // tried first
   std::vector<int> promoted;
   Mapping mapping = Mapping::composed;
   int batched = 0;  // how many of the first arguments lead with the results' batch dimension

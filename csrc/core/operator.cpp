@@ -339,6 +339,11 @@ Definition Definition::adding(const char* argument) const {
   return *this;
 }
 
+Definition Definition::trying_first(Kernel native) const {
+  op_.native = std::move(native);
+  return *this;
+}
+
 Definition Definition::accepting_on_host(const char* argument) const {
   op_.host_argument = position_of(op_.arguments(), argument);
   return *this;

@@ -149,6 +149,10 @@ class Definition {
   // This argument is just added to the first output, and so has that output's gradient.
   Definition adding(const char* argument) const;
 
+  // Where one of ATen's operators is the quicker way, not least to record, `native` returns its
+  // result, and else none. torch.func.grad and vjp keep the backward, which notices changed inputs.
+  Definition trying_first(Kernel native) const;
+
   // A composite accepts this argument on the CPU beside tensors on any device.
   Definition accepting_on_host(const char* argument) const;
 

@@ -60,7 +60,7 @@ Plan<Gated> gated(const Tensor& x, const Tensor& gate, Name activation) {
           per_channel ? Channels::of_each_sample : Channels::pixels};
 }
 
-Plan<ActivatedProduct> activated_product(const Tensor& x, const Tensor& gate, Name activation) {
+Plan<ActivatedProduct> sam(const Tensor& x, const Tensor& gate, Name activation) {
   return {activating<ActivatedProduct>(check_alike("sam", {{"x", x}, {"gate", gate}}), activation)};
 }
 
@@ -112,7 +112,7 @@ Plan<ScaleAdd> scale_add(const Tensor& x, double alpha, double beta) {
 
 Plan<ScaleAdd> scale(const Tensor& x, double alpha) { return scale_add(x, alpha, -0.0); }
 
-Plan<Suppress> suppression(const Tensor& x, double alpha) {
+Plan<Suppress> suppress(const Tensor& x, double alpha) {
   check_alike("suppress", {{"x", x}});
   return {{{}, std::fmax(std::abs(alpha), 0)}};
 }
@@ -142,20 +142,24 @@ Tensor add_activate(const Tensor& a, const Tensor& b, const Tensor& c, Name acti
   return fused(a, b, c, std::string(activation))[0];
 }
 
-// Whether ATen's own operator may serve. Under torch.func.vjp it would not notice an input that has
-// changed before the backward.
-bool allows_aten(const Tensor& tensor) {
-  return !tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper);
+// A small product without an activation. In these layouts, ATen's result lies as ours would.
+template <auto Check>
+Tensor small_product(const Tensor& x, const Tensor& gate, Name activation) {
+  constexpr int64_t kSmallOnCpu = 1 << 12;
+  const bool suits = activation == "linear" && x.defined() && gate.defined() &&
+                     x.device() == gate.device() &&
+                     x.sym_numel().maybe_as_int().value_or(INT64_MAX) <=
+                         (x.is_cpu() ? kSmallOnCpu : kSmallSweep) &&
+                     (x.is_contiguous(x.suggest_memory_format()) || has_turned_planes(x));
+  if (!suits) return {};
+  Check(x, gate, activation);
+  return x.mul(gate);
 }
 
-// Recording one of ATen's operators costs less than recording ours, which matters up to this size.
-// For these layouts, its result lies as ours would.
-bool is_small_product(const Tensor& x, const Tensor& gate) {
-  constexpr int64_t kSmallOnCpu = 1 << 12;
-  return allows_aten(x) && allows_aten(gate) &&
-         x.sym_numel().maybe_as_int().value_or(INT64_MAX) <=
-             (x.is_cpu() ? kSmallOnCpu : kSmallSweep) &&
-         (x.is_contiguous(x.suggest_memory_format()) || has_turned_planes(x));
+// For the gate's gradient, ATen would take two more launches on a GPU, and round 16-bit products.
+Tensor small_gated(const Tensor& x, const Tensor& gate, Name activation) {
+  const bool suits = x.defined() && x.is_cpu() && (x.element_size() > 2 || !may_be_recorded(gate));
+  return suits ? small_product<gated>(x, gate, activation) : Tensor();
 }
 
 // With nothing to fuse or to convert, ATen's product already runs at the speed of a CPU's memory,
@@ -164,21 +168,11 @@ Tensor scale_channels(const Tensor& x, const Tensor& gate, Name activation) {
   static const Call fused("_scale_channels");
   const bool recorded = may_be_recorded(x) || may_be_recorded(gate);
   const bool mapped = x.key_set().has(c10::DispatchKey::FuncTorchBatched);
-  const bool real = x.scalar_type() == real_type(x);
-  const bool streams = !recorded && (x.is_cpu() ? real : x.scalar_type() == at::kDouble) &&
-                       (mapped || x.is_contiguous(x.suggest_memory_format()));
+  const bool streams = x.scalar_type() == (x.is_cpu() ? real_type(x) : at::kDouble);
   const bool suits_aten =
-      streams || (x.is_cpu() && is_small_product(x, gate) && (real || !recorded)) ||
-      (mapped && x.sym_numel().maybe_as_int().value_or(INT64_MAX) <= kSmallSweep);
+      (mapped && x.sym_numel().maybe_as_int().value_or(INT64_MAX) <= kSmallSweep) ||
+      (!recorded && streams && (mapped || x.is_contiguous(x.suggest_memory_format())));
   if (suits_aten && gated(x, gate, activation).formula.activation == Activation::linear)
-    return x.mul(gate);
-  return fused(x, gate, std::string(activation))[0];
-}
-
-Tensor sam(const Tensor& x, const Tensor& gate, Name activation) {
-  static const Call fused("_sam");
-  if (is_small_product(x, gate) &&
-      activated_product(x, gate, activation).formula.activation == Activation::linear)
     return x.mul(gate);
   return fused(x, gate, std::string(activation))[0];
 }
@@ -203,10 +197,9 @@ double number_below(double limit, DType dtype) {
 
 // On a GPU, ATen's hardshrink is as fast. On a CPU it is slower in 16 bits, and the gradient that
 // it gives a NaN depends on the place.
-Tensor suppress(const Tensor& x, double alpha) {
-  static const Call fused("_suppress");
-  if (!x.is_cuda() || !allows_aten(x)) return fused(x, alpha)[0];
-  return at::hardshrink(x, number_below(suppression(x, alpha).formula.limit, dtype_of(x)));
+Tensor shrunk_on_gpu(const Tensor& x, double alpha) {
+  if (!x.defined() || !x.is_cuda()) return {};
+  return at::hardshrink(x, number_below(suppress(x, alpha).formula.limit, dtype_of(x)));
 }
 
 // The cells that a shortcut pairs: every few of the larger image, and all of the smaller.
@@ -299,13 +292,13 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
       .batching(1);
   define_pointwise(library, "_scale_channels",
                    "(Tensor x, Tensor gate, str activation) -> Tensor y", gated)
+      .trying_first(small_gated)
       .batching(2);
   define_composite(library, ("scale_channels" + activated("(Tensor x, Tensor gate")).c_str(),
                    scale_channels)
       .promoting({"x", "gate"});
-  define_pointwise(library, "_sam", "(Tensor x, Tensor gate, str activation) -> Tensor y",
-                   activated_product);
-  define_composite(library, ("sam" + activated("(Tensor x, Tensor gate")).c_str(), sam)
+  define_pointwise(library, "sam", activated("(Tensor x, Tensor gate"), sam)
+      .trying_first(small_product<sam>)
       .promoting({"x", "gate"});
   define_pointwise(library, "activate_multiply", "(Tensor a, Tensor b, str activation) -> Tensor y",
                    activate_multiply)
@@ -316,8 +309,8 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define_pointwise(library, "weighted_sum", "(Tensor a, Tensor? b, Tensor s) -> Tensor y",
                    weighted_sum)
       .promoting({"a", "b", "s"});
-  define_pointwise(library, "_suppress", "(Tensor x, float alpha) -> Tensor y", suppression);
-  define_composite(library, "suppress(Tensor x, float alpha) -> Tensor y", suppress);
+  define_pointwise(library, "suppress", "(Tensor x, float alpha) -> Tensor y", suppress)
+      .trying_first(shrunk_on_gpu);
 
   const char* of_error = "(Tensor prediction, Tensor truth) -> (Tensor error, Tensor delta)";
   define_pointwise(library, "l2_error", of_error, error<L2Error>)
