@@ -8,7 +8,7 @@
 namespace torchops {
 
 // Scratch memory of [D, B, stride] elements.
-struct Buffer {
+struct StridedBuffer {
   void* data;
   int64_t stride;
 };
@@ -17,13 +17,13 @@ struct Buffer {
 struct Link {
   Matrices weights;
   int depth, columns;
-  Buffer factor, result;
+  StridedBuffer factor, result;
 };
 
 struct StepBuffers {
   Link recurrent;
   Link projection;  // without weights, the first stage writes its result directly
-  Buffer hidden, cell, cell_tangent;
+  StridedBuffer hidden, cell, cell_tangent;
   // A plain walk may add the recurrent products to its own, and needs `hidden` only at its ends.
   bool adds_in_place, carries_hidden;
 
@@ -36,14 +36,14 @@ struct StepBuffers {
       const int64_t bytes = round_up(int64_t{width} * element_bytes, alignment);
       void* data = memory == nullptr ? nullptr : memory + size;
       size += bytes * walk.batch * walk.directions;
-      return Buffer{data, bytes / element_bytes};
+      return StridedBuffer{data, bytes / element_bytes};
     };
     const auto link = [&](const void* weight, int outputs, int inputs) {
       const Matrices weights{weight, inputs, int64_t{outputs} * inputs, !walk.backward};
       const int depth = walk.backward ? outputs : inputs;
       const int columns = walk.backward ? inputs : outputs;
       return Link{weights, depth, columns,
-                  weight == nullptr ? Buffer{} : buffer(depth, size_of(walk.dtype)),
+                  weight == nullptr ? StridedBuffer{} : buffer(depth, size_of(walk.dtype)),
                   buffer(columns, real_bytes)};
     };
     recurrent = link(walk.weight_hh, 4 * walk.hidden, walk.width);
@@ -51,14 +51,14 @@ struct StepBuffers {
     hidden = buffer(walk.width, real_bytes);
     carries_hidden = !walk.is_plain();
     cell = buffer(walk.hidden, real_bytes);
-    cell_tangent = walk.dual ? buffer(walk.hidden, real_bytes) : Buffer{};
+    cell_tangent = walk.dual ? buffer(walk.hidden, real_bytes) : StridedBuffer{};
     return size;
   }
 };
 
 // The product for the first `rows` rows of each direction.
 inline MatrixProduct product_of(const Walk& walk, const Link& link, int rows) {
-  const auto matrices = [&](const Buffer& buffer) {
+  const auto matrices = [&](const StridedBuffer& buffer) {
     return Matrices{buffer.data, buffer.stride, buffer.stride * walk.batch};
   };
   return {walk.dtype,
@@ -195,12 +195,12 @@ class RowStep {
   };
 
   template <class Element>
-  TORCHOPS_INLINE auto target(const Buffer& buffer, bool present) const {
+  TORCHOPS_INLINE auto target(const StridedBuffer& buffer, bool present) const {
     return phase_.memory.target(static_cast<Element*>(buffer.data),
                                 phase_.track.slot(phase_.walk) * buffer.stride, present);
   }
 
-  TORCHOPS_INLINE Reals reals(const Buffer& buffer, bool present = true) const {
+  TORCHOPS_INLINE Reals reals(const StridedBuffer& buffer, bool present = true) const {
     return {phase_.memory.source(static_cast<const RealOf<T>*>(buffer.data),
                                  phase_.track.slot(phase_.walk) * buffer.stride, present),
             target<RealOf<T>>(buffer, present)};
