@@ -102,7 +102,7 @@ def script(folder, name, body):
 
 
 @pytest.mark.parametrize(
-    "macros", ["#define __GNUC__ 16", "#define __GNUC__ 4\n#define __clang__ 1\n#define __ELF__ "]
+    "macros", ["#define __GNUC__ 16", "#define __GNUC__ 4\n#define __clang__ 1"]
 )
 def test_a_compiler_of_cpp23_is_accepted(tmp_path, monkeypatch, macros):
     monkeypatch.setenv("CXX", "env " + script(tmp_path, "cxx", f"echo '{macros}'"))
@@ -111,7 +111,10 @@ def test_a_compiler_of_cpp23_is_accepted(tmp_path, monkeypatch, macros):
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [("echo '#define __GNUC__ 15'", "GCC 16 or newer.* is GCC 15"), ("exit 1", "not take C")],
+    [
+        ("echo '#define __GNUC__ 15'", "GCC 16 or newer.* is GCC 15"),
+        ("echo no >&2; false", "said: no"),
+    ],
 )
 def test_an_old_compiler_is_refused(tmp_path, monkeypatch, body, message):
     monkeypatch.setenv("CXX", script(tmp_path, "cxx", body))
@@ -121,7 +124,7 @@ def test_an_old_compiler_is_refused(tmp_path, monkeypatch, body, message):
 
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    with pytest.raises(SystemExit, match=r"cannot run the compiler .*absent"):
+    with pytest.raises(SystemExit, match=r"absent.* cannot be run"):
         COMPILERS["check_cpp_compiler"]()
 
 
@@ -140,7 +143,11 @@ def test_nvcc_gets_a_host_compiler_that_it_accepts(tmp_path, monkeypatch, named,
     assert COMPILERS["host_compiler_flags"](nvcc) == flags
 
 
-def test_nvcc_without_a_host_compiler_gives_its_reason(tmp_path):
-    nvcc = script(tmp_path, "nvcc", "echo unsupported GNU version >&2; exit 1")
-    with pytest.raises(SystemExit, match=r"(?s)TORCHOPS_CPU_ONLY.*unsupported GNU version"):
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [("echo unsupported >&2; false", "unsupported"), ("echo '#define __GNUC__ 11'", "GCC 11")],
+)
+def test_nvcc_without_a_host_compiler_gives_the_reason(tmp_path, body, reason):
+    nvcc = script(tmp_path, "nvcc", body)
+    with pytest.raises(SystemExit, match=f"TORCHOPS_CPU_ONLY.*{reason}"):
         COMPILERS["host_compiler_flags"](nvcc)
