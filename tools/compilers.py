@@ -12,6 +12,10 @@ OLDEST_HOST_GCC = 12
 HOST_GCCS = [f"g++-{version}" for version in reversed(range(OLDEST_HOST_GCC, OLDEST_GCC))]
 
 
+def cpp_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))  # as PyTorch chooses it
+
+
 def _objection(command: list[str], oldest_gcc: int) -> str:
     """Why the compiler will not do, or nothing. The command must print the predefined macros."""
     try:
@@ -27,11 +31,11 @@ def _objection(command: list[str], oldest_gcc: int) -> str:
 
 
 def check_cpp_compiler() -> None:
-    compiler = os.environ.get("CXX", "c++")  # as PyTorch chooses it
-    command = [*shlex.split(compiler), "-std=c++23", "-dM", "-x", "c++"]
+    compiler = cpp_compiler()
+    command = [*compiler, "-std=c++23", "-dM", "-x", "c++"]
     if objection := _objection(command, OLDEST_GCC):
         sys.exit(
-            f"torchops needs GCC {OLDEST_GCC} or newer in place of {compiler}. "
+            f"torchops needs GCC {OLDEST_GCC} or newer in place of {shlex.join(compiler)}. "
             f"Name it in CXX, as in CXX=g++-{OLDEST_GCC}. {objection}"
         )
 
