@@ -64,16 +64,23 @@ void gather_spaced(const SpacedRows& run, const From* source, To* target) {
 // nothing after them, so this returns how many it did.
 template <class From, class To>
 int64_t gather_narrow_rows(const SpacedRows& run, const From* source, To* target) {
-  constexpr int kPiece = 64 / sizeof(RealOf<To>);
-  if (run.width >= kPiece || run.stride < run.width) return 0;
-  const int64_t rows = std::max<int64_t>(run.rows - ceil_div(kPiece - run.width, run.width), 0);
-  vectorized([=](auto /*bytes*/) {
-    for (int64_t row = 0; row < rows; ++row) {
-      // With TORCHOPS_SIMD, GCC would interleave the stores of two rows.
-      To piece[kPiece];
-      for (int i = 0; i < kPiece; ++i) assign(piece[i], source[row * run.stride + i]);
-      memcpy(target + row * run.width, piece, sizeof(piece));
-    }
+  constexpr int kWidest = 64 / sizeof(RealOf<To>);
+  if (run.width >= kWidest || run.stride < run.width) return 0;
+  int64_t rows = 0;
+  with_bound<kWidest / 4, kWidest / 2, kWidest>(static_cast<int>(run.width), [&](auto size) {
+    constexpr int kPiece = size;
+    rows = std::max<int64_t>(run.rows - ceil_div(kPiece - run.width, run.width), 0);
+    vectorized([=](auto /*bytes*/) {
+      const From* from = source;
+      To* to = target;
+      const int64_t stride = run.stride, width = run.width;
+      for (int64_t left = rows; left > 0; --left, from += stride, to += width) {
+        // With TORCHOPS_SIMD, GCC would interleave the stores of two rows.
+        To piece[kPiece];
+        for (int i = 0; i < kPiece; ++i) assign(piece[i], from[i]);
+        memcpy(to, piece, sizeof(piece));
+      }
+    });
   });
   return rows;
 }
