@@ -81,21 +81,13 @@ TORCHOPS_INLINE R within_exponents(R x) {
 
 }  // namespace detail
 
-// A choice that is the same for all the elements of a loop.
+// A choice between values of any type. GCC would turn a mask made from the condition into an
+// integer multiplication.
 template <class S>
 TORCHOPS_INLINE S either(bool first, const S& a, const S& b) {
   if constexpr (kIsDual<S>) {
     return {either(first, a.value, b.value), either(first, a.tangent, b.tangent)};
-  }
-#ifndef __CUDA_ARCH__
-  else if constexpr (std::is_floating_point_v<S>) {
-    // GCC does not vectorise a select on a condition from outside the loop.
-    using Bits = typename detail::Binary<S>::Bits;
-    const Bits mask = -static_cast<Bits>(first);
-    return bit_cast<S>((bit_cast<Bits>(a) & mask) | (bit_cast<Bits>(b) & ~mask));
-  }
-#endif
-  else {
+  } else {
     return first ? a : b;
   }
 }
