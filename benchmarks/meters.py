@@ -57,6 +57,7 @@ class Meter:
         model = re.search(r"model name\s*: (.*)", listing.read_text() if listing.exists() else "")
         threads = torch.get_num_threads()
         name = model[1] if model else platform.machine()
+        name += f", {torch.backends.cpu.get_cpu_capability()}"
         return f"{name}, {threads} thread{'s' if threads > 1 else ''}"
 
     def synchronize(self) -> None:
